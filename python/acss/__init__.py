@@ -1,0 +1,34 @@
+"""Fused PyTorch optimizers that adapt their step to curvature."""
+
+from acss import smoothness
+from acss.optimizer import FusedOptimizer, measure
+from acss.optimizers import SGD, Adadelta, Adagrad, Adam, AdamW, NAdam, RMSprop
+from acss.stats import Stats
+from acss.step_sizes.auto_lr import AutoLR
+from acss.step_sizes.base import StepSize
+from acss.step_sizes.clipped import Clipped
+from acss.step_sizes.curvature import Curvature
+from acss.step_sizes.normalized import Normalized
+from acss.step_sizes.polyak import Polyak
+from acss.step_sizes.strongly_adapted import StronglyAdapted
+
+__all__ = [
+    "SGD",
+    "Adadelta",
+    "Adagrad",
+    "Adam",
+    "AdamW",
+    "AutoLR",
+    "Clipped",
+    "Curvature",
+    "FusedOptimizer",
+    "NAdam",
+    "Normalized",
+    "Polyak",
+    "RMSprop",
+    "Stats",
+    "StepSize",
+    "StronglyAdapted",
+    "measure",
+    "smoothness",
+]

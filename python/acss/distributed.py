@@ -1,0 +1,99 @@
+"""Norms and losses over parameters that are sharded (DTensor) or replicated (DDP)."""
+
+import math
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from acss.discovery import live_modules
+
+
+def is_dtensor(tensor: object) -> bool:
+    module = sys.modules.get("torch.distributed.tensor")
+    return module is not None and isinstance(tensor, module.DTensor)
+
+
+def local_part(tensor: Any) -> Any:
+    if not is_dtensor(tensor):
+        return tensor
+    local = tensor._local_tensor
+    return local.wait() if hasattr(local, "wait") else local
+
+
+def distribute_like(local: Tensor, param: Any) -> Tensor:
+    if not is_dtensor(param):
+        return local
+    from torch.distributed.tensor import DTensor
+
+    mesh, placements = param.device_mesh, param.placements
+    return DTensor.from_local(local, mesh, placements, shape=param.shape, stride=param.stride())
+
+
+def placed_like(tensor: Any, param: Any) -> Any:
+    """The tensor in the parameter's placements: a Partial gradient is reduced here."""
+    if is_dtensor(tensor) and is_dtensor(param) and tensor.placements != param.placements:
+        return tensor.detach().redistribute(placements=param.placements)
+    return tensor
+
+
+def data_parallel_group(params: Sequence[Tensor]) -> Any:
+    """The group of the DDP wrapper around these parameters. Other ranks may be unrelated jobs."""
+    if not (dist.is_available() and dist.is_initialized()):
+        return None
+    ours = set(map(id, params))
+    for module in live_modules():
+        is_ddp = isinstance(module, torch.nn.parallel.DistributedDataParallel)
+        if is_ddp and any(id(param) in ours for param in module.parameters()):
+            return module.process_group
+    return None
+
+
+def reduce_over(group: Any, values: Tensor) -> Tensor:
+    """The sum over the ranks, as a new tensor."""
+    # NCCL takes only CUDA tensors, and offloaded shards are on the CPU.
+    is_nccl = values.is_cpu and dist.get_backend(group) == "nccl"
+    total = values.to("cuda" if is_nccl else values.device, copy=True)
+    dist.all_reduce(total, group=group)
+    return total.to(values.device)
+
+
+class Sharding:
+    """Each rank's sums count by the share of the ranks that hold the same elements."""
+
+    def __init__(self, params: Sequence[Any]) -> None:
+        meshes = {param.device_mesh for param in params if is_dtensor(param)}
+        widest = max(meshes, key=lambda mesh: mesh.size())
+        ranks = set(widest.mesh.flatten().tolist())
+        if widest.size() == dist.get_world_size() or any(
+            not ranks.issuperset(mesh.mesh.flatten().tolist()) for mesh in meshes
+        ):
+            self.group = dist.group.WORLD
+        else:
+            self.group = (widest if widest.ndim == 1 else widest._flatten()).get_group()
+        size = dist.get_world_size(self.group)
+        shares = [self._shard_count(param) / size for param in params]
+        self._shares = torch.tensor(shares, dtype=torch.float64, device="cpu")[:, None]
+
+    @staticmethod
+    def _shard_count(param: Any) -> int:
+        if not is_dtensor(param):
+            return 1
+        if any(placement.is_partial() for placement in param.placements):
+            raise NotImplementedError("a DTensor parameter with a Partial placement has no norm")
+        placements = zip(param.device_mesh.shape, param.placements, strict=True)
+        return math.prod(size for size, placement in placements if not placement.is_replicate())
+
+    @staticmethod
+    def local(tensors: Sequence[Any], params: Sequence[Tensor]) -> list[Any]:
+        return [local_part(placed_like(t, p)) for t, p in zip(tensors, params, strict=True)]
+
+    def all_reduce(self, sums: Tensor, per_tensor: bool, weights: Tensor | None = None) -> Tensor:
+        """The sums over all ranks, in one all-reduce: of three scalars unless `per_tensor`."""
+        self._shares = self._shares.to(sums.device)
+        rows = sums[:-1] * (self._shares if weights is None else self._shares * weights)
+        total = rows.sum(0, keepdim=True)
+        return reduce_over(self.group, torch.cat([rows, total]) if per_tensor else total)

@@ -1,0 +1,1 @@
+"""The step-size rules, one to a file."""

@@ -1,0 +1,101 @@
+"""What a step-size rule is, and what those that find their own rate have in common."""
+
+import math
+from typing import Any, ClassVar
+
+from acss.step import Step
+from acss_kernels.rules import SGD, UpdateRule
+
+Memory = dict[str, Any]
+
+
+class StepSize:
+    """A frozen dataclass that turns a step's sums into a scale on the gradient or on lr.
+
+    What it carries between steps goes in `step.memory`, as numbers, lists or tensors. Only
+    `update` may write there: a step can still be abandoned after `measure`.
+    """
+
+    probes: ClassVar[bool] = False
+
+    @property
+    def probes_every_step(self) -> bool:
+        return getattr(self, "probe_every", 1) == 1
+
+    @property
+    def remembers(self) -> bool:
+        """Whether a resumed run would go wrong without the rule's memory."""
+        return False
+
+    def check(self, update_rule: UpdateRule, group: dict[str, Any]) -> None:
+        """Raises if the rule has no meaning for this group."""
+
+    def add_group(self, memory: Memory, group: dict[str, Any]) -> None:
+        """Called for each group as it is added."""
+
+    def is_due(self, memory: Memory) -> bool:
+        """Whether the coming step probes."""
+        return self.probes
+
+    def measure(self, step: Step) -> Any:
+        """Probes. The result is passed to `update`."""
+
+    def update(self, step: Step, reading: Any) -> None:
+        """Calls `step.update` once. `reading` is None if this step did not probe."""
+        raise NotImplementedError
+
+
+class FindsItsOwnRate(StepSize):
+    """Uses only the ratios between the groups' `lr`, and the shape of their schedule."""
+
+    @property
+    def remembers(self) -> bool:
+        return True
+
+    def add_group(self, memory: Memory, group: dict[str, Any]) -> None:
+        memory.setdefault("peak_lrs", []).append(float(group["lr"]))
+
+    @staticmethod
+    def rates(step: Step) -> tuple[list[float], list[float]]:
+        """Each group's lr at its peak and now, in units of the highest peak."""
+        lrs, seen = [float(lr) for lr in step.lrs], step.memory.setdefault("peak_lrs", [])
+        seen += lrs[len(seen) :]
+        peaks = []
+        for index, (group, lr) in enumerate(zip(step.groups, lrs, strict=True)):
+            # A schedule written by hand leaves no record of its peak but what has been seen.
+            seen[index] = max(seen[index], lr)
+            peaks.append(max(float(group.get("max_lr", 0)), float(group.get("initial_lr", 0)), seen[index]))
+            if "max_lr" in group:  # OneCycleLR ignores the lr that the optimizer was given
+                peaks[-1] = float(group["max_lr"])
+        top = max(peaks) or 1.0
+        return [peak / top for peak in peaks], [lr / top for lr in lrs]
+
+
+class GradientDescentOnly(FindsItsOwnRate):
+    """For rules whose formula holds only for a step along the gradient."""
+
+    def check(self, update_rule: UpdateRule, group: dict[str, Any]) -> None:
+        if update_rule is not SGD or group["momentum"]:
+            raise ValueError(
+                f"step_size={type(self).__name__} sizes a step along the gradient, so it needs "
+                "acss.SGD without momentum. AutoLR works with every update rule."
+            )
+
+    @staticmethod
+    def sign(step: Step) -> int:
+        """−1 when the loss is being maximized."""
+        if len({bool(group["maximize"]) for group in step.groups}) > 1:
+            raise ValueError("maximize must be the same in every group when the loss sizes the step")
+        return -1 if step.groups[0]["maximize"] else 1
+
+
+def require_positive(name: str, value: Any, may_be_infinite: bool = False) -> None:
+    is_number = isinstance(value, int | float) and not isinstance(value, bool)
+    if not (is_number and value > 0 and (may_be_infinite or math.isfinite(value))):
+        kind = "positive" if may_be_infinite else "positive, finite"
+        raise ValueError(f"{name} must be a {kind} number, not {value!r}")
+
+
+def require_count(name: str, value: Any) -> None:
+    if not isinstance(value, int) or isinstance(value, bool) or value < 1:
+        raise ValueError(f"{name} must be a whole number from 1 up, not {value!r}")

@@ -1,0 +1,14 @@
+from dataclasses import dataclass
+
+from acss.step import Step
+from acss.step_sizes.base import StepSize
+from acss_kernels.table import Ratio
+
+
+@dataclass(frozen=True)
+class Normalized(StepSize):
+    """Feeds g/‖g‖ to the update rule."""
+
+    def update(self, step: Step, reading: None) -> None:
+        # Without a g′ the ratio is at its cap.
+        step.update(ratio=Ratio(r_max=1.0, normalize=True))
