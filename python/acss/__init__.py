@@ -1,5 +1,8 @@
 """Fused PyTorch optimizers that adapt their step to curvature."""
 
+from importlib import import_module
+from types import ModuleType
+
 from acss import smoothness
 from acss.optimizer import FusedOptimizer, measure
 from acss.optimizers import SGD, Adadelta, Adagrad, Adam, AdamW, NAdam, RMSprop
@@ -32,3 +35,10 @@ __all__ = [
     "measure",
     "smoothness",
 ]
+
+
+def __getattr__(name: str) -> ModuleType:
+    # The integrations load their frameworks, so each waits for its first use.
+    if name in ("lightning", "transformers"):
+        return import_module(f"{__name__}.{name}")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -78,7 +78,6 @@ class FusedOptimizer(torch.optim.Optimizer):
         self._ledger = GradientLedger()
         self._prober = Prober()
         self._measurement: _Measurement | None = None
-        self._measured_by_framework = False
 
     @property
     def stats(self) -> Stats:
@@ -129,27 +128,33 @@ class FusedOptimizer(torch.optim.Optimizer):
     @torch._disable_dynamo
     def step(self, closure: Closure | None = None) -> Any:  # type: ignore[override]
         """Takes one step, and returns the loss of the closure's first evaluation."""
-        if closure is not None and self._probes and not self._measured_by_framework:
-            unsupported.refuse_lightning_closure(closure)
-            return self._evaluate_and_measure(closure, scaler=None, then_update=True)
-
-        loss = None
-        if closure is not None:
+        loss = whole_loss = None
+        if closure is not None and _is_lightnings(closure):
+            # It clips, logs and holds only the last micro-batch. ProbeCallback measures inside it.
             with torch.enable_grad():
                 loss = closure()
+        elif closure is not None and self._probes:
+            return self._evaluate_and_measure(closure, scaler=None, then_update=True)
+        elif closure is not None:
+            self._measurement = None
+            with torch.enable_grad():
+                loss = whole_loss = closure()
+
         measurement, self._measurement = self._measurement, None
-        step = Step(self, measurement.loss if measurement else loss)
+        step = Step(self, measurement.loss if measurement else whole_loss)
         if self.step_size is None:
             step.update_unchecked()
         elif not self._probes:
             self.step_size.update(step, None)
-        else:
-            step.is_measured = measurement is not None and self._ledger.holds(step.grads)
-            if not step.is_measured and not step.has_zero_gradient():
-                unsupported.refuse_wrapping_callers()
-                raise unsupported.unmeasured_gradients(self.step_size)
-            self.step_size.update(step, measurement.reading if step.is_measured and measurement else None)
+        elif measurement and self._ledger.holds(step.grads):
+            self.step_size.update(step, measurement.reading)
             self._ledger.record(step.grads)
+        elif step.has_zero_gradient():
+            step.is_measured = False
+            self.step_size.update(step, None)
+        else:
+            unsupported.refuse_wrapping_callers()
+            raise unsupported.unmeasured_gradients(self.step_size)
         return loss
 
     def _current_roster(self) -> Roster:
@@ -190,11 +195,13 @@ class FusedOptimizer(torch.optim.Optimizer):
             return None
         return self._prober.mark(self._current_roster())
 
+    @torch._disable_dynamo
     def _measure(
         self, loss: Any, closure: Closure, rewind: Rewind | None, scaler: Any, then_update: bool
     ) -> None:
         """Probes around the gradients in `.grad`, which `closure` can compute again."""
-        assert self.step_size is not None
+        if self.step_size is None:
+            return
         with DeferredInterrupt(rewind is not None) as interrupt:
             step = Step(self, loss, scaler)
             step.updates_next = then_update
@@ -237,6 +244,11 @@ class FusedOptimizer(torch.optim.Optimizer):
                 self._ledger.add(group["params"])
 
 
+def _is_lightnings(closure: Closure) -> bool:
+    module = getattr(getattr(closure, "func", closure), "__module__", None)
+    return bool(module) and str(module).startswith(("lightning.pytorch.", "pytorch_lightning."))
+
+
 def unwrap(optimizer: Any) -> Any:
     """The optimizer inside accelerate's or Lightning's wrapper."""
     while hasattr(optimizer, "optimizer"):
@@ -261,5 +273,5 @@ def measure(optimizer: torch.optim.Optimizer, closure: Closure, scaler: Any = No
         return inner._evaluate_and_measure(closure, scaler, then_update=False)
     with torch.enable_grad():
         loss = closure()
-    inner._measurement = _Measurement(None, loss.detach() if torch.is_tensor(loss) else loss)
+    inner._measure(loss, closure, None, None, then_update=False)
     return loss

@@ -3,13 +3,11 @@
 import sys
 from collections.abc import Iterable
 from types import FrameType
-from typing import Any
 
 from torch import Tensor
 
 _ZERO = "ZeroRedundancyOptimizer"
 _CALLERS = {"torch.distributed.optim.zero_redundancy_optimizer": _ZERO, "deepspeed": "DeepSpeed"}
-_LIGHTNING = ("lightning.pytorch.", "pytorch_lightning.")
 
 
 def refusal(name: str) -> NotImplementedError:
@@ -43,16 +41,6 @@ def refuse_wrapped_params(params: Iterable[Tensor]) -> None:
             raise refusal("FSDP1 (FullyShardedDataParallel)")
         if "ds_id" in marks:
             raise refusal("DeepSpeed")
-
-
-def refuse_lightning_closure(closure: Any) -> None:
-    """Lightning's closure clips and logs, and holds only the last of accumulated batches."""
-    module = getattr(getattr(closure, "func", closure), "__module__", None)
-    if module and module.startswith(_LIGHTNING):
-        raise RuntimeError(
-            "Under Lightning this step-size rule needs its callback: "
-            "Trainer(callbacks=[acss.lightning.ProbeCallback()])."
-        )
 
 
 def unmeasured_gradients(step_size: object) -> RuntimeError:

@@ -1,0 +1,1 @@
+"""Held-out loss of AutoLR and its peers, at equal gradient evaluations."""

@@ -1,0 +1,185 @@
+"""One cell of a speed table: its tensors, our step, its peers and its floor."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import acss
+import acss_kernels
+from benchmarks.speed import peers
+from benchmarks.speed.shapes import SHAPES
+from benchmarks.speed.timing import Timed
+
+# Each of the paper's twelve: its class, its options, and how many state tensors it keeps.
+OPTIMIZERS: dict[str, tuple[str, dict[str, Any], int]] = {
+    "SGD": ("SGD", {}, 0),
+    "HeavyBall": ("SGD", {"momentum": 0.9}, 1),
+    "NAG": ("SGD", {"momentum": 0.9, "nesterov": True}, 1),
+    "Adagrad": ("Adagrad", {}, 1),
+    "RMSProp": ("RMSprop", {}, 1),
+    "RMSPropMomentum": ("RMSprop", {"momentum": 0.9}, 2),
+    "Adadelta": ("Adadelta", {}, 2),
+    "Adam": ("Adam", {}, 2),
+    "AdamW": ("AdamW", {}, 2),
+    "AMSGrad": ("Adam", {"amsgrad": True}, 3),
+    "NAdam": ("NAdam", {}, 2),
+    "NAdamW": ("NAdam", {"weight_decay": 0.01, "decoupled_weight_decay": True}, 2),
+}
+STEP_SIZES = {
+    "Curvature": acss.Curvature(),
+    "None": None,
+    "Normalized": acss.Normalized(),
+    "Clipped": acss.Clipped(1.0),
+    "Polyak": acss.Polyak(max_step=1e-3),
+    "StronglyAdapted": acss.StronglyAdapted(),
+    "AutoLR": acss.AutoLR(),
+}
+LR = 1e-3
+
+
+@dataclass(frozen=True)
+class Case:
+    shapes: str
+    optimizer: str = "AdamW"
+    step_size: str = "Curvature"
+    dtype: torch.dtype = torch.float32
+    interface: str = "closure"  # or "measure", "step", "op", "checkpoint"
+    variation: str = ""  # or "groups", "channels-last", "fresh"
+    device: str = "cpu"
+
+    @property
+    def elements(self) -> int:
+        return sum(map(math.prod, SHAPES[self.shapes]))
+
+    @property
+    def floor_bytes(self) -> float:
+        """What the step must read and write, at the least."""
+        state = OPTIMIZERS[self.optimizer][2]
+        low_bits = self.dtype.itemsize == 2
+        update, probe = 3 + 2 * state + 2 * low_bits, 4 + 2
+        words = {
+            "None": update,
+            "Curvature": probe + update,
+            "StronglyAdapted": 1 + probe + update,
+            "AutoLR": 1 + update + (probe + state + low_bits - 1) / 10,
+        }.get(self.step_size, 1 + update)
+        if self.interface == "measure" and self.step_size in ("Curvature", "StronglyAdapted"):
+            words += 3  # the weights are restored, and ‖g‖ is taken again
+        if self.interface == "checkpoint":
+            words = 2 * (state + low_bits)
+        return words * self.elements * self.dtype.itemsize
+
+    def tensors(self) -> tuple[list[Tensor], list[Tensor], list[Tensor]]:
+        """Parameters, g and g′. g′ = g/2 is a root for every rule that searches."""
+        pattern = torch.randn(1 << 16, generator=torch.Generator().manual_seed(0))
+        pattern = pattern.to(self.device, self.dtype)
+        params = []
+        for shape in SHAPES[self.shapes]:
+            size = math.prod(shape)
+            param = pattern[:size].repeat(size // len(pattern) + 1)[:size].reshape(shape).clone()
+            if self.variation == "channels-last" and param.dim() == 4:
+                param = param.to(memory_format=torch.channels_last)
+            params.append(param)
+        grads = [param * 0.01 for param in params]
+        return [param.requires_grad_() for param in params], grads, [grad / 2 for grad in grads]
+
+    def _groups(self, params: list[Tensor]) -> list[dict[str, Any]]:
+        size = 2 if self.variation == "groups" else len(params)
+        return [{"params": params[at : at + size]} for at in range(0, len(params), size)]
+
+    def _timed(self, make: Callable[[Any], Any], step: Callable[[Any, Timed], Any]) -> Timed:
+        params, grads, probe_grads = self.tensors()
+        optimizer, loss = make(self._groups(params)), torch.ones((), device=self.device)
+        # As with newly allocated gradients, the addresses differ from the last step's.
+        spares = [[g.clone() for g in grads], grads] if self.variation == "fresh" else None
+
+        def closure() -> Tensor:
+            ready = probe_grads if getattr(optimizer, "probing", False) else grads
+            if spares and ready is grads:
+                spares.reverse()
+                ready = spares[0]
+            for param, grad in zip(params, ready, strict=True):
+                param.grad = grad
+            return loss
+
+        optimizer.step(closure)
+        if self.interface == "checkpoint":
+            return lambda: _save_and_load(optimizer)
+        return lambda: step(optimizer, closure)
+
+    def ours(self, backend: str | None = None) -> Timed:
+        name, options, _ = OPTIMIZERS[self.optimizer]
+        options = options | {"lr": LR, "step_size": STEP_SIZES[self.step_size], "backend": backend}
+        if self.interface == "op":
+            return self._op(backend)
+        steps = {
+            "measure": lambda opt, closure: (acss.measure(opt, closure), opt.step()),
+            "step": lambda opt, closure: opt.step(),
+        }
+        step = steps.get(self.interface, lambda opt, closure: opt.step(closure))
+        timed = self._timed(lambda groups: getattr(acss, name)(groups, **options), step)
+        if self.step_size != "AutoLR" or self.interface == "checkpoint":
+            return timed
+        for _ in range(10):  # its first steps all probe
+            timed()
+        return lambda: [timed() for _ in range(10)]
+
+    @property
+    def steps_per_call(self) -> int:
+        return 10 if self.step_size == "AutoLR" and self.interface != "checkpoint" else 1
+
+    def _op(self, backend: str | None) -> Timed:
+        name, options, _ = OPTIMIZERS[self.optimizer]
+        if name == "AdamW":
+            options = {"weight_decay": 0.01, "decoupled_weight_decay": True}
+        rule, lr = getattr(acss, name).update_rule.name, torch.tensor(LR)
+        params, grads, probe_grads = self.tensors()
+        state = acss_kernels.new_state(rule, params, **options)
+        values = acss_kernels.rule_options(rule, **options)
+        if self.step_size == "None":
+            return lambda: torch.ops.acss.update(params, grads, state, [], rule, lr, values, backend=backend)
+        saved = [torch.empty_like(param) for param in params]
+
+        def step() -> None:
+            torch.ops.acss.probe(params, grads, saved, lr, backend=backend)
+            torch.ops.acss.step(params, grads, probe_grads, state, saved, rule, lr, values, backend=backend)
+
+        return step
+
+    def peer(self, mode: str, wrapper: type[peers.EagerAcss] = peers.ForeachAcss) -> Timed:
+        """Stock PyTorch's version. AutoLR's peer is the plain optimizer, and Polyak's normalizes."""
+        name, options, _ = OPTIMIZERS[self.optimizer]
+        probes = self.step_size in ("Curvature", "StronglyAdapted") and self.interface != "checkpoint"
+
+        def make(groups: Any) -> Any:
+            optimizer = peers.stock(name, groups, mode, lr=LR, **options)
+            return wrapper(optimizer) if probes else optimizer
+
+        def step(optimizer: Any, closure: Timed) -> None:
+            if probes:
+                optimizer.step(closure)
+                return
+            if self.interface not in ("step", "op"):
+                closure()
+            if self.step_size not in ("None", "AutoLR"):
+                params = [param for group in optimizer.param_groups for param in group["params"]]
+                if self.step_size != "Clipped":
+                    grads = [param.grad for param in params]
+                    peers.scaled_step(optimizer, grads, 1 / peers.total_norm(grads))
+                    return
+                torch.nn.utils.clip_grad_norm_(params, 1.0, foreach=True)
+            optimizer.step()
+
+        return self._timed(make, step)
+
+
+def _save_and_load(optimizer: torch.optim.Optimizer) -> None:
+    saved = optimizer.state_dict()
+    if not isinstance(optimizer, acss.FusedOptimizer):  # torch.optim would share the tensors
+        state = saved["state"].items()
+        saved["state"] = {i: {key: value.clone() for key, value in s.items()} for i, s in state}
+    optimizer.load_state_dict(saved)
