@@ -39,7 +39,9 @@ def _op(schema: str, returns_sums: bool = False) -> Callable[[Callable[..., Any]
             return function(first, *args, **kwargs)
         device = scalar_device(first[0].device)
         shape = (len(first) + 1, 3)
-        return first[0].new_empty(shape, dtype=torch.float64, device=device) if returns_sums else None
+        return (
+            first[0].new_empty(shape, dtype=torch.float64, device=device) if returns_sums else None
+        )
 
     def register(implementation: Callable[..., Any]) -> None:
         nonlocal function

@@ -128,7 +128,9 @@ def _bind(operands: Operands, written: int, backend_name: str | None) -> list[_P
             if table is not None:
                 table = extension.Table(operands.columns, operands.groups)
                 if table.irregular:
-                    raise ValueError(f"the memory of entry {table.irregular[0]} cannot be addressed")
+                    raise ValueError(
+                        f"the memory of entry {table.irregular[0]} cannot be addressed"
+                    )
     if table is not None and written and (overlap := table.find_overlap(written)):
         raise overlap_error(*overlap)
     return [_Part(backend, device, operands, table, write_backs)]

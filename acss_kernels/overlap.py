@@ -31,7 +31,9 @@ def check_exact_overlap(operands: Operands, written: int) -> None:
             if tensor.layout == torch.strided and tensor.numel() and (begin := tensor.data_ptr()):
                 reach = sum((n - 1) * s for n, s in zip(tensor.shape, tensor.stride(), strict=True))
                 end = begin + (reach + 1) * tensor.element_size()
-                extents.append(_Extent(begin, end, bool(written >> column & 1), column, row, tensor))
+                extents.append(
+                    _Extent(begin, end, bool(written >> column & 1), column, row, tensor)
+                )
     open_extents: list[_Extent] = []
     for extent in sorted(extents, key=lambda extent: extent.begin):
         if extent.is_written and _overlaps_itself(extent):

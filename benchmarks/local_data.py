@@ -33,7 +33,9 @@ def _rows(path: Path, delimiter: str) -> list[list[str]]:
 
 def mnist(data: Path) -> tuple[Tensor, Tensor]:
     """The 10,000 images of MNIST's test split, with pixels in [−1, 1], and their labels."""
-    images, labels = (bytearray(gzip.decompress(path.read_bytes())) for path in files(data, "mnist"))
+    images, labels = (
+        bytearray(gzip.decompress(path.read_bytes())) for path in files(data, "mnist")
+    )
     pixels = torch.frombuffer(images, dtype=torch.uint8, offset=16).view(-1, 1, 28, 28)
     return pixels / 127.5 - 1, torch.frombuffer(labels, dtype=torch.uint8, offset=8).long()
 

@@ -17,7 +17,9 @@ class CharTransformer(nn.Module):
         self.embedding = nn.Embedding(symbols, width)
         self.position = nn.Parameter(torch.zeros(length, width))
         self.layers = nn.ModuleList(
-            nn.TransformerEncoderLayer(width, 4, 4 * width, 0.0, "gelu", batch_first=True, norm_first=True)
+            nn.TransformerEncoderLayer(
+                width, 4, 4 * width, 0.0, "gelu", batch_first=True, norm_first=True
+            )
             for _ in range(depth)
         )
         self.head = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, symbols))

@@ -10,7 +10,13 @@ TOLERANCE = {torch.float64: 1e-10, torch.float32: 1e-4, torch.bfloat16: 3e-2, to
 
 def network(dropout=0.3, batch_norm=True):
     norm = [nn.BatchNorm1d(8)] * batch_norm
-    layers = nn.Linear(5, 8, bias=not batch_norm), *norm, nn.Tanh(), nn.Dropout(dropout), nn.Linear(8, 2)
+    layers = (
+        nn.Linear(5, 8, bias=not batch_norm),
+        *norm,
+        nn.Tanh(),
+        nn.Dropout(dropout),
+        nn.Linear(8, 2),
+    )
     return nn.Sequential(*layers).double()
 
 

@@ -61,7 +61,9 @@ def updated(name, o, w, g, s):
         s["b"] = o["momentum"] * s.get("b", 0) + g / (np.sqrt(v) + o["eps"])
         return w - lr * s["b"]
     if name == "Adadelta":
-        delta = g * np.sqrt(s.get("u", 0) + o["eps"]) / np.sqrt(average("v", g**2, o["rho"]) + o["eps"])
+        delta = (
+            g * np.sqrt(s.get("u", 0) + o["eps"]) / np.sqrt(average("v", g**2, o["rho"]) + o["eps"])
+        )
         average("u", delta**2, o["rho"])
         return w - lr * delta
     beta1, beta2 = o["betas"]
@@ -99,7 +101,9 @@ class Oracle:
         signs = [-1 if options["maximize"] else 1 for options in self.options]
 
         def evaluate(weights):
-            return [None if g is None else s * g for s, g in zip(signs, gradient(weights), strict=True)]
+            return [
+                None if g is None else s * g for s, g in zip(signs, gradient(weights), strict=True)
+            ]
 
         grads, rule, kind = evaluate(self.weights), self.step_size, type(self.step_size).__name__
         filled = [0 * w if g is None else g for w, g in zip(self.weights, grads, strict=True)]
@@ -113,11 +117,15 @@ class Oracle:
         elif kind == "Clipped":
             scales = [min(1, rule.max_norm / (size + 1e-6))] * len(grads)
         elif kind == "Polyak":
-            rate = min(rule.max_step, rule.gamma * max(loss(self.weights) - rule.f_star, 0) / size**2)
+            rate = min(
+                rule.max_step, rule.gamma * max(loss(self.weights) - rule.f_star, 0) / size**2
+            )
         for i, (g, scale) in enumerate(zip(grads, scales, strict=True)):
             if g is not None:
                 options = self.options[i] if rate is None else self.options[i] | {"lr": rate}
-                self.weights[i] = updated(self.name, options, self.weights[i], scale * g, self.states[i])
+                self.weights[i] = updated(
+                    self.name, options, self.weights[i], scale * g, self.states[i]
+                )
         self.steps += 1
 
     def _curvature_scales(self, grads, evaluate, clipping):

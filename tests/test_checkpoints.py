@@ -68,12 +68,16 @@ def test_exchange_with_torch_optim(case):
 def test_low_bits_and_scalars_survive_loading(target, live):
     def make():
         params = [torch.ones(s, dtype=torch.bfloat16, device=target.device) for s in ((), (1,))]
-        return params, acss.SGD(params, lr=2**-12, momentum=1, step_size=None, backend=target.backend)
+        return params, acss.SGD(
+            params, lr=2**-12, momentum=1, step_size=None, backend=target.backend
+        )
 
     params, optimizer = make()
     optimizer.step(handing_over(optimizer, params, [-param for param in params]))
     before, (other_params, other) = snapshot(optimizer), make()
-    other.load_state_dict(optimizer.state_dict() if live else through_a_file(optimizer.state_dict()))
+    other.load_state_dict(
+        optimizer.state_dict() if live else through_a_file(optimizer.state_dict())
+    )
     assert_same(snapshot(other), before)
     assert other.state[other_params[0]]["low_bits"] == 2**11  # 1 + 2⁻¹²
     other.step(handing_over(other, other_params, [param.clone() for param in params]))
@@ -112,7 +116,9 @@ def test_hooks_see_the_whole_checkpoint():
     model, seen = network(), []
     optimizer = acss.Adam(model.parameters())
     train(model, optimizer, batches(1))
-    optimizer.register_state_dict_post_hook(lambda _, d: seen.append("acss" in d["param_groups"][0]))
+    optimizer.register_state_dict_post_hook(
+        lambda _, d: seen.append("acss" in d["param_groups"][0])
+    )
     optimizer.register_load_state_dict_pre_hook(lambda _, d: seen.append(len(d["state"])))
     optimizer.register_load_state_dict_post_hook(lambda opt: seen.append(len(opt.state)))
     optimizer.load_state_dict(optimizer.state_dict())
@@ -128,7 +134,9 @@ def test_format_version_1_opens():
     group = {"lr": 0.125, "momentum": 0.5, "dampening": 0, "weight_decay": 0, "nesterov": False}
     param = torch.ones(1, dtype=torch.bfloat16)
     optimizer = acss.SGD([param], step_size=acss.Curvature(probe_every=5))
-    optimizer.load_state_dict({"state": {0: state}, "param_groups": [group | {"params": [0], "acss": entry}]})
+    optimizer.load_state_dict(
+        {"state": {0: state}, "param_groups": [group | {"params": [0], "acss": entry}]}
+    )
     optimizer.step(handing_over(optimizer, [param], [torch.ones_like(param)]))
     # r = 1/(0.125 · 2) = 4, and the momentum becomes 0.5 · 2 + 4.
     assert param.item() == 1 - 0.125 * 5 and optimizer.state[param]["low_bits"] == 2**13

@@ -30,7 +30,9 @@ def ones(target):
 def descend(target, step_size):
     def run(params, grads=None, optimizer=None):
         grads = [torch.ones_like(param) for param in params] if grads is None else grads
-        optimizer = optimizer or acss.SGD(params, lr=0.5, step_size=step_size, backend=target.backend)
+        optimizer = optimizer or acss.SGD(
+            params, lr=0.5, step_size=step_size, backend=target.backend
+        )
         halves = [None if grad is None else grad / 2 for grad in grads]
         optimizer.step(handing_over(optimizer, params, grads, halves))
         return optimizer
@@ -84,7 +86,11 @@ def test_empty_tensors(target, descend, ones):
 def test_strides(target, step_size, ones):
     buffer, like = ones(40), {"device": target.device}
     params = [ones(3, 5), buffer[::2], ones(2, 3, 4, 5).to(memory_format=torch.channels_last)]
-    grads = [torch.randn(5, 3, **like).t(), torch.randn(20, **like), torch.randn(2, 3, 4, 5, **like)]
+    grads = [
+        torch.randn(5, 3, **like).t(),
+        torch.randn(20, **like),
+        torch.randn(2, 3, 4, 5, **like),
+    ]
     params.append(ones(4, 2))
     grads.append(torch.randn(2, **like).expand(4, 2))
     optimizer = acss.Adam(params, eps=0.5, step_size=step_size, backend=target.backend)
@@ -111,7 +117,19 @@ def test_alignment(target, ones, shifted, dtype):
     lr, state = torch.tensor(0.25), [ones(), *momentum]
     torch.ops.acss.probe(param, grad, saved, lr, backend=target.backend)
     options = rule_options("sgd", momentum=1)
-    torch.ops.acss.step(param, grad, probe_grad, state, saved, "sgd", lr, options, 1.0, False, backend=target.backend)
+    torch.ops.acss.step(
+        param,
+        grad,
+        probe_grad,
+        state,
+        saved,
+        "sgd",
+        lr,
+        options,
+        1.0,
+        False,
+        backend=target.backend,
+    )
     assert all_are(0.5, *param) and all_are(2, *momentum)
 
 
@@ -127,7 +145,9 @@ def test_step_counts_are_per_parameter(target, descend, step_size, ones):
     optimizer = acss.Adam(params, lr=0.1, step_size=step_size, backend=target.backend)
     oracle = Oracle("Adam", params, lr=0.1)
     for present in ([1, 1, 0, 1], [1, 0, 0, 1], [1, 1, 1, 0]):
-        grads = [torch.randn_like(p) if there else None for p, there in zip(params, present, strict=True)]
+        grads = [
+            torch.randn_like(p) if there else None for p, there in zip(params, present, strict=True)
+        ]
         descend(params, grads, optimizer)
         oracle.step(lambda _, grads=grads: [None if g is None else wide(g) for g in grads])
     oracle.assert_matches(params, 1e-6)
@@ -141,7 +161,9 @@ def test_a_skipped_first_step(target, ones, dampening, scaled):
     options = {"momentum": 0.9, "dampening": dampening, "backend": target.backend}
     optimizer = acss.SGD([param], lr=0.1, step_size=PROBING, **options)
     for slope in (math.inf, 1.0):
-        acss.measure(optimizer, lambda slope=slope: scaler.scale((slope * param).sum()).backward(), scaler)
+        acss.measure(
+            optimizer, lambda slope=slope: scaler.scale((slope * param).sum()).backward(), scaler
+        )
         scaler.step(optimizer)
         scaler.update()
         assert bool(optimizer.state_dict()["state"]) == (slope == 1)
@@ -187,12 +209,20 @@ def test_version_counter(descend, ones):
 
 @pytest.mark.parametrize(
     ("value", "dtype"),
-    [(6e4, torch.float16), (1e20, torch.float32), (1e-25, torch.float32), (3e38, torch.float32), (2e-38, torch.float32)],
+    [
+        (6e4, torch.float16),
+        (1e20, torch.float32),
+        (1e-25, torch.float32),
+        (3e38, torch.float32),
+        (2e-38, torch.float32),
+    ],
 )
 def test_norm_range(target, ones, value, dtype):
     param, grad = ones(4, dtype=dtype), ones(4, dtype=dtype) * value
     assert norm_of(target, grad) == pytest.approx(2 * value, rel=1e-6, abs=0)
-    optimizer = acss.SGD([param], lr=0.0625, step_size=acss.Curvature(r_max=16), backend=target.backend)
+    optimizer = acss.SGD(
+        [param], lr=0.0625, step_size=acss.Curvature(r_max=16), backend=target.backend
+    )
     optimizer.step(handing_over(optimizer, [param], [grad]))
     assert param.tolist() == pytest.approx([0.5] * 4)
 
@@ -247,7 +277,9 @@ def test_sparse_gradients(target, case, rule):
     name, options = CASES[case]
     table = nn.Embedding(6, 3, sparse=True, device=target.device, dtype=torch.float64)
     rows, counts = torch.tensor([1, 1, 4], device=target.device), torch.tensor([0, 2, 0, 0, 1, 0])
-    optimizer = getattr(acss, name)(table.parameters(), step_size=rule, backend=target.backend, **options)
+    optimizer = getattr(acss, name)(
+        table.parameters(), step_size=rule, backend=target.backend, **options
+    )
     oracle = Oracle(name, table.parameters(), rule, **options)
 
     def closure():
@@ -267,7 +299,10 @@ def test_sparse_gradients(target, case, rule):
 def test_complex_parameters_are_pairs_of_reals(target):
     param = torch.randn(5, dtype=torch.complex128, device=target.device, requires_grad=True)
     rule = acss.Curvature(r_max=1e4)
-    optimizer, oracle = acss.Adam([param], step_size=rule, backend=target.backend), Oracle("Adam", [param], rule)
+    optimizer, oracle = (
+        acss.Adam([param], step_size=rule, backend=target.backend),
+        Oracle("Adam", [param], rule),
+    )
     for _ in range(2):
         optimizer.step(lambda: torch.view_as_real(param).pow(4).sum().backward())
         oracle.step(lambda weights: [4 * weights[0] ** 3])
@@ -302,7 +337,10 @@ def test_a_gradient_in_only_one_evaluation(target, ones, scope):
 @pytest.mark.parametrize("in_probe", [False, True])
 def test_a_closure_that_raises(target, error, in_probe):
     param = torch.randn(50, dtype=torch.float64, device=target.device, requires_grad=True)
-    optimizer, oracle = acss.Adam([param], backend=target.backend), Oracle("Adam", [param], acss.Curvature())
+    optimizer, oracle = (
+        acss.Adam([param], backend=target.backend),
+        Oracle("Adam", [param], acss.Curvature()),
+    )
 
     def closure(fails):
         param.pow(4).sum().backward()

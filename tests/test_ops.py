@@ -22,7 +22,11 @@ def arguments(device="cpu", backend=None):
     )
     return {
         **{"params": params, "grads": grads, "probe_grads": probe_grads, "saved": saved},
-        **{"state": new_state("adam", params), "rule": "adam", "options": rule_options("adam", eps=1.0)},
+        **{
+            "state": new_state("adam", params),
+            "rule": "adam",
+            "options": rule_options("adam", eps=1.0),
+        },
         **{"lr": torch.tensor(0.125, device=device), "backend": backend},
     }
 
@@ -41,12 +45,18 @@ def test_the_native_backend_is_the_default():
 
 def test_importing_loads_no_framework():
     names = "{'lightning', 'transformers', 'triton'}"
-    subprocess.run([sys.executable, "-c", f"import sys, acss; assert not {names} & set(sys.modules)"], check=True)
+    subprocess.run(
+        [sys.executable, "-c", f"import sys, acss; assert not {names} & set(sys.modules)"],
+        check=True,
+    )
 
 
 def test_a_missing_extension_is_an_error():
     code = "import sys; sys.modules['_acss_native'] = None; import acss"
-    assert "pip install ." in subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stderr
+    assert (
+        "pip install ."
+        in subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stderr
+    )
 
 
 @pytest.mark.parametrize("per_tensor", [False, True])
@@ -65,13 +75,18 @@ def test_the_ops_make_an_acss_step(target, fused, per_tensor):
     else:
         sums = call(ops.sums, given)
         call(ops.update, given, sums=sums, r_max=10.0, per_tensor=per_tensor)
-    rows = [[(x * x).sum(), ((x - y) ** 2).sum(), (x * (x - y)).sum()] for x, y in zip(g, probe_g, strict=True)]
+    rows = [
+        [(x * x).sum(), ((x - y) ** 2).sum(), (x * (x - y)).sum()]
+        for x, y in zip(g, probe_g, strict=True)
+    ]
     rows = torch.tensor(rows)
     torch.testing.assert_close(sums.cpu(), torch.cat([rows, rows.sum(0, keepdim=True)]))
     answers = iter([g, probe_g])
     oracle.step(lambda _: next(answers))
     oracle.assert_matches(given["params"])
-    assert all(t._version > v for t, v in zip(given["params"] + given["state"], versions, strict=True))
+    assert all(
+        t._version > v for t, v in zip(given["params"] + given["state"], versions, strict=True)
+    )
 
 
 @pytest.mark.parametrize("op", [ops.probe, ops.sums, ops.update, ops.step], ids=str)

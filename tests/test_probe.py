@@ -11,7 +11,16 @@ import tracemalloc
 import numpy as np
 import pytest
 import torch
-from helpers import assert_same, batches, closure_of, handing_over, loss_of, network, objective, snapshot
+from helpers import (
+    assert_same,
+    batches,
+    closure_of,
+    handing_over,
+    loss_of,
+    network,
+    objective,
+    snapshot,
+)
 from oracle import Oracle
 from torch import nn
 
@@ -40,11 +49,17 @@ def test_measure_leaves_what_one_evaluation_leaves(either_discovery):
     def outcome(run, *modules):
         torch.manual_seed(3), random.seed(3), np.random.seed(3)
         losses = [run()]
-        tensors = [t for m in modules for t in (*m.state_dict().values(), *(p.grad for p in m.parameters()))]
+        tensors = [
+            t
+            for m in modules
+            for t in (*m.state_dict().values(), *(p.grad for p in m.parameters()))
+        ]
         return losses, tensors, torch.rand(1), random.random(), np.random.randn()
 
     optimizer = acss.SGD(list(model.parameters())[1:], lr=0.1)
-    measured = outcome(lambda: acss.measure(optimizer, lambda: evaluate(model, critic)), model, critic)
+    measured = outcome(
+        lambda: acss.measure(optimizer, lambda: evaluate(model, critic)), model, critic
+    )
     assert_same(measured, outcome(lambda: evaluate(*everything), *everything))
 
 
@@ -58,7 +73,9 @@ def test_every_global_generator_is_replayed():
 
     for _ in range(4):
         optimizer.step(closure)
-    assert draws[::2] == draws[1::2] and all(len(set(column)) == 4 for column in zip(*draws, strict=True))
+    assert draws[::2] == draws[1::2] and all(
+        len(set(column)) == 4 for column in zip(*draws, strict=True)
+    )
 
 
 def test_buffers_that_feed_the_forward_pass_are_rewound():
@@ -96,7 +113,10 @@ def test_old_gradients_are_dropped_and_new_ones_refused():
     model = network(dropout=0)
     closure = closure_of(model, X)
     closure()
-    optimizer, oracle = acss.Adam(model.parameters()), Oracle("Adam", model.parameters(), acss.Curvature())
+    optimizer, oracle = (
+        acss.Adam(model.parameters()),
+        Oracle("Adam", model.parameters(), acss.Curvature()),
+    )
     for clear in (None, None, model.zero_grad, optimizer.zero_grad):
         optimizer.step(closure)
         oracle.step(*objective(model, lambda model: loss_of(model, X)))
@@ -151,7 +171,9 @@ def test_ctrl_c_right_after_the_probes_kernel(monkeypatch):
     model, apply = network(), acss.step.ops.apply
     optimizer = acss.Adam(model.parameters(), lr=0.1)
     before = snapshot(optimizer)
-    monkeypatch.setattr(acss.step.ops, "apply", lambda *a: (apply(*a), signal.raise_signal(signal.SIGINT)))
+    monkeypatch.setattr(
+        acss.step.ops, "apply", lambda *a: (apply(*a), signal.raise_signal(signal.SIGINT))
+    )
     with pytest.raises(KeyboardInterrupt):
         optimizer.step(closure_of(model, X))
     assert_same(snapshot(optimizer), before)

@@ -11,7 +11,13 @@ import torch
 from helpers import TOLERANCE
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule, run_state_machine_as_test
+from hypothesis.stateful import (
+    RuleBasedStateMachine,
+    initialize,
+    invariant,
+    rule,
+    run_state_machine_as_test,
+)
 from oracle import CASES, Oracle
 
 import acss
@@ -57,8 +63,12 @@ def test_any_shapes_strides_and_options(target):
     def check(tensors, case, step_size, dtype, extra):
         torch.manual_seed(0)
         name, options = CASES[case][0], CASES[case][1] | extra | {"lr": 0.02}
-        params = [laid_out(torch.rand(s, dtype=dtype).to(target.device), how) for s, how, _ in tensors]
-        optimizer = getattr(acss, name)(params, step_size=step_size, backend=target.backend, **options)
+        params = [
+            laid_out(torch.rand(s, dtype=dtype).to(target.device), how) for s, how, _ in tensors
+        ]
+        optimizer = getattr(acss, name)(
+            params, step_size=step_size, backend=target.backend, **options
+        )
         oracle = Oracle(name, params, step_size, **options)
 
         def closure():
@@ -76,7 +86,10 @@ def test_any_shapes_strides_and_options(target):
 class History(RuleBasedStateMachine):
     on = None
 
-    @initialize(case=st.sampled_from(list(CASES)), step_size=st.sampled_from([acss.Curvature(), acss.Clipped(2.0)]))
+    @initialize(
+        case=st.sampled_from(list(CASES)),
+        step_size=st.sampled_from([acss.Curvature(), acss.Clipped(2.0)]),
+    )
     def start(self, case, step_size):
         torch.manual_seed(0)
         self.name, options = CASES[case]
@@ -89,7 +102,9 @@ class History(RuleBasedStateMachine):
         return torch.rand(shape, dtype=torch.float64, device=self.on.device)
 
     def new_optimizer(self, groups):
-        return getattr(acss, self.name)(groups, step_size=self.step_size, backend=self.on.backend, **self.options)
+        return getattr(acss, self.name)(
+            groups, step_size=self.step_size, backend=self.on.backend, **self.options
+        )
 
     def closure(self, absent=None):
         for index, param in enumerate(self.params):
@@ -119,7 +134,9 @@ class History(RuleBasedStateMachine):
         torch.save(self.optimizer.state_dict(), file := io.BytesIO())
         groups = [{"params": group["params"]} for group in self.optimizer.param_groups]
         self.optimizer = self.new_optimizer(groups)
-        self.optimizer.load_state_dict(torch.load(io.BytesIO(file.getvalue()), "cpu", weights_only=True))
+        self.optimizer.load_state_dict(
+            torch.load(io.BytesIO(file.getvalue()), "cpu", weights_only=True)
+        )
 
     @rule()
     def duplicate(self):
@@ -159,4 +176,6 @@ class History(RuleBasedStateMachine):
 def test_any_history(target):
     machine = type("History", (History,), {"on": target})
     examples = 4 if target.is_emulated else 60
-    run_state_machine_as_test(machine, settings=settings(max_examples=examples, stateful_step_count=20))
+    run_state_machine_as_test(
+        machine, settings=settings(max_examples=examples, stateful_step_count=20)
+    )

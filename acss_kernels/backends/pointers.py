@@ -25,7 +25,12 @@ class Kernel(NamedTuple):
 
 
 def native_launch(launch: Launch) -> Any:
-    sums, grad_scale, lr_scale, stats = launch.sums, launch.grad_scale, launch.lr_scale, launch.stats
+    sums, grad_scale, lr_scale, stats = (
+        launch.sums,
+        launch.grad_scale,
+        launch.lr_scale,
+        launch.stats,
+    )
     r_max, normalize, per_tensor = launch.ratio
     return extension.Launch(
         *(launch.rule, launch.mode, launch.from_saved, launch.paired, per_tensor, normalize, r_max),
@@ -48,7 +53,9 @@ def gpu_kernels(
     is_cuda = device.type == "cuda"
     with torch.cuda.device(device) if is_cuda else nullcontext():
         runs = table.plan_for_gpu()
-        partials = torch.empty(3 * runs[-1][2], dtype=torch.float64, device=device) if sums else None
+        partials = (
+            torch.empty(3 * runs[-1][2], dtype=torch.float64, device=device) if sums else None
+        )
         host = torch.empty(table.image_words(), dtype=torch.int64, device="cpu", pin_memory=is_cuda)
         address = 0 if partials is None else partials.data_ptr()
         table.write_image(native_launch(launch), address, host.data_ptr())

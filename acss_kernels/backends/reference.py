@@ -29,7 +29,9 @@ def run(
     if not apply:
         return
     all_sums = [[0.0] * 3] if launch.sums is None else launch.sums.tolist()
-    grad_scale, lr_scale = (1.0 if s is None else float(s) for s in (launch.grad_scale, launch.lr_scale))
+    grad_scale, lr_scale = (
+        1.0 if s is None else float(s) for s in (launch.grad_scale, launch.lr_scale)
+    )
     is_finite = math.isfinite(all_sums[-1][0] + all_sums[-1][1] + grad_scale + lr_scale)
     for row, (cells, group) in enumerate(zip(rows, groups, strict=True)):
         if t.GRAD not in cells:
@@ -120,5 +122,7 @@ def _record(launch: Launch, stats: Tensor, total: list[float], lr: float, is_fin
     if launch.paired:
         stats[t.GRAD_CHANGE] = math.sqrt(total[1])
         if is_finite:
-            stats[t.RATIO] = ratio = _capped_ratio(total[0], total[1], launch.ratio.r_max or math.inf)
+            stats[t.RATIO] = ratio = _capped_ratio(
+                total[0], total[1], launch.ratio.r_max or math.inf
+            )
             stats[t.CAPPED] += 0 < launch.ratio.r_max == ratio

@@ -21,7 +21,9 @@ class Comparison:
 
     def run(self, method: str, lr: float, seed: int) -> float:
         settings = {"task": self.name, "method": method, "lr": f"{lr:.3g}", "seed": seed}
-        return self.results.get(settings, lambda: train(self.task, METHODS[method], lr, seed))["loss"]
+        return self.results.get(settings, lambda: train(self.task, METHODS[method], lr, seed))[
+            "loss"
+        ]
 
     def mean(self, method: str, lr: float) -> float:
         return fmean(self.run(method, lr, seed) for seed in range(self.seeds))
@@ -45,13 +47,19 @@ class Comparison:
         for method in ("adamw", "sgd"):
             (best, lr), auto = self.tuned(method), self.mean(f"{method}+auto", 1.0)
             default = self.mean(method, DEFAULT_LRS[method])
-            cells += [f"{best:.3f} ({lr:.2g})", f"{default:.3f}", f"{auto:.3f} ({auto / best - 1:+.0%})"]
+            cells += [
+                f"{best:.3f} ({lr:.2g})",
+                f"{default:.3f}",
+                f"{auto:.3f} ({auto / best - 1:+.0%})",
+            ]
         return cells + [f"{self.mean(m, DEFAULT_LRS[m]):.3f}" for m in ("prodigy", "schedule-free")]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--data", type=Path, required=True, help="holds mnist/ and tinyshakespeare/")
+    parser.add_argument(
+        "--data", type=Path, required=True, help="holds mnist/ and tinyshakespeare/"
+    )
     parser.add_argument("--tasks", nargs="+", choices=TASKS, default=list(TASKS))
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--out", type=Path, default=Path("results/convergence"))

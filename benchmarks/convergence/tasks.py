@@ -104,7 +104,9 @@ def char_rnn(data: Path) -> Task:
 def embeddings(data: Path) -> Task:
     """Ratings from a rank-8 model of 4,000 users and items, the low numbers most often."""
     generator = torch.Generator().manual_seed(0)
-    pairs = (torch.rand(400_000, 2, generator=generator) ** 2 * 2000).long() + torch.tensor([0, 2000])
+    pairs = (torch.rand(400_000, 2, generator=generator) ** 2 * 2000).long() + torch.tensor(
+        [0, 2000]
+    )
     truth = torch.randn(4000, 8, generator=generator) * 0.6
     ratings = truth[pairs].prod(1).sum(1) + 0.5 * torch.randn(len(pairs), generator=generator)
 
@@ -133,7 +135,9 @@ def image_finetune(data: Path) -> Task:
     from transformers import AutoModelForImageClassification
 
     def make() -> nn.Module:
-        model = AutoModelForImageClassification.from_pretrained("facebook/dinov2-small", num_labels=10)
+        model = AutoModelForImageClassification.from_pretrained(
+            "facebook/dinov2-small", num_labels=10
+        )
         del model.dinov2.encoder.layer[4:]  # a third of its depth keeps a run to seconds
         return _Wrapped(model, lambda model, images: model(images.expand(-1, 3, -1, -1)).logits)
 

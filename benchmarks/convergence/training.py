@@ -18,7 +18,9 @@ METHODS: dict[str, Method] = {
     "sgd": lambda params, lr: torch.optim.SGD(params, lr, momentum=0.9, fused=True),
     "adamw+auto": lambda params, lr: acss.AdamW(params, lr, step_size=acss.AutoLR()),
     "sgd+auto": lambda params, lr: acss.SGD(params, lr, momentum=0.9, step_size=acss.AutoLR()),
-    "prodigy": lambda params, lr: Prodigy(params, lr, weight_decay=0.01, safeguard_warmup=True, use_bias_correction=True),
+    "prodigy": lambda params, lr: Prodigy(
+        params, lr, weight_decay=0.01, safeguard_warmup=True, use_bias_correction=True
+    ),
     "schedule-free": lambda params, lr: AdamWScheduleFree(params, lr, weight_decay=0.01),
 }
 

@@ -41,9 +41,14 @@ def table(rows: list[dict[str, Any]], backends: Sequence[str]) -> str:
         times = row["seconds"]
         for backend in backends:
             ours = times[backend]
-            cells = [f"{times[p] * 1e3:.3g} ({times[p] / ours:.1f}×)" if p in times else "not run" for p in PEERS]
+            cells = [
+                f"{times[p] * 1e3:.3g} ({times[p] / ours:.1f}×)" if p in times else "not run"
+                for p in PEERS
+            ]
             floor = f"{times['floor'] * 1e3:.3g} ({times['floor'] / ours:.0%})"
-            lines.append([row["shapes"], row["optimizer"], backend, f"{ours * 1e3:.3g}", *cells, floor])
+            lines.append(
+                [row["shapes"], row["optimizer"], backend, f"{ours * 1e3:.3g}", *cells, floor]
+            )
     return markdown_table(["Shapes", "Rule", "Backend", "acss, ms", *PEERS, "Floor"], lines)
 
 
@@ -55,13 +60,17 @@ def main(arguments: Sequence[str] | None = None) -> None:
                         help="shapes on which to wait for torch.compile")  # fmt: skip
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--backends", nargs="+")
-    parser.add_argument("--dtype", default="float32", choices=["float32", "float64", "bfloat16", "float16"])
+    parser.add_argument(
+        "--dtype", default="float32", choices=["float32", "float64", "bfloat16", "float16"]
+    )
     parser.add_argument("--seconds", type=float, default=3.0, help="for each row")
     parser.add_argument("--json", type=Path)
     args = parser.parse_args(arguments)
     backends = args.backends or [acss_kernels.backend_for(args.device)]
     bandwidth, dtype = Bandwidth(torch.device(args.device)), getattr(torch, args.dtype)
-    cases = [Case(s, o, dtype=dtype, device=args.device) for s in args.shapes for o in args.optimizers]
+    cases = [
+        Case(s, o, dtype=dtype, device=args.device) for s in args.shapes for o in args.optimizers
+    ]
     rows = []
     for case in tqdm(cases, disable=None):
         rows.append(measure(case, backends, case.shapes in args.compile, bandwidth, args.seconds))

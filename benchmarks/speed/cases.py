@@ -141,19 +141,25 @@ class Case:
         state = acss_kernels.new_state(rule, params, **options)
         values = acss_kernels.rule_options(rule, **options)
         if self.step_size == "None":
-            return lambda: torch.ops.acss.update(params, grads, state, [], rule, lr, values, backend=backend)
+            return lambda: torch.ops.acss.update(
+                params, grads, state, [], rule, lr, values, backend=backend
+            )
         saved = [torch.empty_like(param) for param in params]
 
         def step() -> None:
             torch.ops.acss.probe(params, grads, saved, lr, backend=backend)
-            torch.ops.acss.step(params, grads, probe_grads, state, saved, rule, lr, values, backend=backend)
+            torch.ops.acss.step(
+                params, grads, probe_grads, state, saved, rule, lr, values, backend=backend
+            )
 
         return step
 
     def peer(self, mode: str, wrapper: type[peers.EagerAcss] = peers.ForeachAcss) -> Timed:
         """Stock PyTorch's version. AutoLR's peer is the plain optimizer, and Polyak's normalizes."""
         name, options, _ = OPTIMIZERS[self.optimizer]
-        probes = self.step_size in ("Curvature", "StronglyAdapted") and self.interface != "checkpoint"
+        probes = (
+            self.step_size in ("Curvature", "StronglyAdapted") and self.interface != "checkpoint"
+        )
 
         def make(groups: Any) -> Any:
             optimizer = peers.stock(name, groups, mode, lr=LR, **options)

@@ -23,13 +23,22 @@ FLOOR_FROM = 25e6  # elements: smaller jobs are bound by the cache or by Python
 
 def sample(generator: random.Random, shapes: list[str]) -> Case:
     step_size = generator.choice([*STEP_SIZES, *["Curvature", "None"] * 3])
-    optimizer = generator.choice(["SGD"] if step_size in ("Polyak", "StronglyAdapted") else list(OPTIMIZERS))
+    optimizer = generator.choice(
+        ["SGD"] if step_size in ("Polyak", "StronglyAdapted") else list(OPTIMIZERS)
+    )
     interfaces = ["closure"] * 3 + ["measure"] * 2 + ["checkpoint"] * (OPTIMIZERS[optimizer][2] > 0)
     interfaces += ["op"] * 2 * (step_size in ("Curvature", "None"))
     interfaces += ["step"] * 3 * (step_size in ("None", "Normalized", "Clipped"))
     interface = generator.choice(interfaces)
     variation = generator.choice(["", "channels-last"] + ["groups", "fresh"] * (interface != "op"))
-    return Case(generator.choice(shapes), optimizer, step_size, generator.choice(DTYPES), interface, variation)
+    return Case(
+        generator.choice(shapes),
+        optimizer,
+        step_size,
+        generator.choice(DTYPES),
+        interface,
+        variation,
+    )
 
 
 def measure(case: Case, threads: int, bandwidth: Bandwidth, seconds: float) -> dict[str, Any]:
@@ -47,7 +56,9 @@ def measure(case: Case, threads: int, bandwidth: Bandwidth, seconds: float) -> d
         "threads": threads,
         "ms": ours * 1e3,
         "speedup": min(times[mode] for mode in modes) / ours,
-        "of_floor": case.floor_bytes / bandwidth.bytes * times["floor"] / ours if is_large else None,
+        "of_floor": case.floor_bytes / bandwidth.bytes * times["floor"] / ours
+        if is_large
+        else None,
     }
 
 
@@ -57,16 +68,29 @@ def report(cells: list[dict[str, Any]], count: int) -> str:
 
     kinds: dict[str, list[dict[str, Any]]] = {}
     for cell in cells:
-        kinds.setdefault("checkpoint" if cell["interface"] == "checkpoint" else cell["step_size"], []).append(cell)
+        kinds.setdefault(
+            "checkpoint" if cell["interface"] == "checkpoint" else cell["step_size"], []
+        ).append(cell)
     summary = [
-        [kind, len(own), span([c["speedup"] for c in own], ".2f"), span([c["of_floor"] for c in own if c["of_floor"]], ".0%")]
+        [
+            kind,
+            len(own),
+            span([c["speedup"] for c in own], ".2f"),
+            span([c["of_floor"] for c in own if c["of_floor"]], ".0%"),
+        ]
         for kind, own in sorted(kinds.items())
     ]
-    tables = [markdown_table(["Step size", "Cells", "Speed-up (min / median / max)", "Share of the floor"], summary)]
+    tables = [
+        markdown_table(
+            ["Step size", "Cells", "Speed-up (min / median / max)", "Share of the floor"], summary
+        )
+    ]
     names = ["shapes", "optimizer", "step_size", "dtype", "interface", "variation", "threads"]
     for figure, form in (("speedup", ".2f"), ("of_floor", ".0%")):
         worst = sorted((c for c in cells if c[figure]), key=lambda cell: cell[figure])[:count]
-        rows = [[*(c[name] for name in names), f"{c['ms']:.3g}", format(c[figure], form)] for c in worst]
+        rows = [
+            [*(c[name] for name in names), f"{c['ms']:.3g}", format(c[figure], form)] for c in worst
+        ]
         tables.append(markdown_table([*names, "ms", figure], rows))
     return "\n\n".join(tables)
 
@@ -77,7 +101,9 @@ def main() -> None:
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=list(SHAPES))
     parser.add_argument("--seconds", type=float, default=0.3, help="for each cell")
-    parser.add_argument("--gigabytes", type=float, default=19, help="leave out cells that need more")
+    parser.add_argument(
+        "--gigabytes", type=float, default=19, help="leave out cells that need more"
+    )
     parser.add_argument("--worst", type=int, default=10)
     parser.add_argument("--json", type=Path)
     args = parser.parse_args()

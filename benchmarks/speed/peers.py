@@ -124,7 +124,9 @@ class CompiledAcss(ForeachAcss):
 
     def _update(self, grads: list[Tensor], probe_grads: list[Tensor]) -> None:
         a = torch.stack([grad.square().sum() for grad in grads]).sum()
-        b = torch.stack([(g - h).square().sum() for g, h in zip(grads, probe_grads, strict=True)]).sum()
+        b = torch.stack(
+            [(g - h).square().sum() for g, h in zip(grads, probe_grads, strict=True)]
+        ).sum()
         scale, lr = _scale(a.sqrt(), b.sqrt()), self.settings["lr"]
         if not self.moments:
             for weight, saved, grad in zip(self.weights, self.saved, grads, strict=True):
@@ -134,7 +136,9 @@ class CompiledAcss(ForeachAcss):
         self.count += 1
         rate, unbias = lr / (1 - beta1**self.count), (1 - beta2**self.count).rsqrt()
         shrink = 1 - lr * self.settings["weight_decay"]
-        for weight, saved, grad, (m, v) in zip(self.weights, self.saved, grads, self.moments, strict=True):
+        for weight, saved, grad, (m, v) in zip(
+            self.weights, self.saved, grads, self.moments, strict=True
+        ):
             m.lerp_(scale * grad, 1 - beta1)
             v.lerp_((scale * grad).square(), 1 - beta2)
             weight.copy_(shrink * saved - rate * m / (v.sqrt() * unbias + self.settings["eps"]))

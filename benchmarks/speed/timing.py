@@ -11,7 +11,9 @@ Timed = Callable[[], Any]
 _SHORTEST_SAMPLE = 0.01  # seconds
 
 
-def interleaved(contenders: Mapping[str, Timed], device: torch.device, seconds: float) -> dict[str, float]:
+def interleaved(
+    contenders: Mapping[str, Timed], device: torch.device, seconds: float
+) -> dict[str, float]:
     """The median seconds per call, from at least five rounds."""
 
     def sample(function: Timed, calls: int) -> float:

@@ -33,10 +33,14 @@ class ProbeCallback(Callback):
                 "acss.measure(opt, closure) and then opt.step()."
             )
         if "dataloader_iter" in inspect.signature(pl_module.training_step).parameters:
-            raise ValueError("ProbeCallback cannot replay a training_step that takes dataloader_iter")
+            raise ValueError(
+                "ProbeCallback cannot replay a training_step that takes dataloader_iter"
+            )
         optimizer = trainer.optimizers[0]
         if not isinstance(optimizer, FusedOptimizer):
-            raise TypeError(f"ProbeCallback needs an acss optimizer, not {type(optimizer).__name__}")
+            raise TypeError(
+                f"ProbeCallback needs an acss optimizer, not {type(optimizer).__name__}"
+            )
         recorder = self._recorder = BatchRecorder(optimizer)
         self._metrics = [module for module in pl_module.modules() if isinstance(module, Metric)]
         self._training_step, self._logged_step = trainer.strategy.training_step, trainer.global_step
@@ -70,7 +74,10 @@ class ProbeCallback(Callback):
         self._recorder.measure(run, getattr(strategy, "block_backward_sync", nullcontext), scaler)
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:  # type: ignore[override]
-        has_stepped, self._logged_step = trainer.global_step > self._logged_step, trainer.global_step
+        has_stepped, self._logged_step = (
+            trainer.global_step > self._logged_step,
+            trainer.global_step,
+        )
         # Logging costs more than a small model's step, so it is done only for a logger to read.
         if self._recorder and has_stepped and trainer._logger_connector.should_update_logs:
             pl_module.log_dict(figures_to_log(self._recorder.optimizer), batch_size=1)

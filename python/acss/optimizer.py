@@ -58,7 +58,9 @@ class FusedOptimizer(torch.optim.Optimizer):
         **kwargs: Any,
     ) -> None:
         if not isinstance(step_size, StepSize | None):
-            raise TypeError(f"step_size must be a rule like acss.Curvature() or None: {step_size!r}")
+            raise TypeError(
+                f"step_size must be a rule like acss.Curvature() or None: {step_size!r}"
+            )
         check_backend_name(backend)
         if step_size is not None:
             unsupported.refuse_wrapping_callers()

@@ -52,6 +52,8 @@ def _dtype_in_values(grads: Sequence[Any]) -> torch.dtype | None:
         if len(values) >= _ENOUGH_VALUES:
             bits = values.view(torch.int32)
             # Small whole numbers end in zeros too, but leave the eighth binary digit unused.
-            if (bits & 0x1F == 0).float().mean() > 0.75 and (bits & 0x1FFFF != 0).float().mean() > 0.25:
+            if (bits & 0x1F == 0).float().mean() > 0.75 and (
+                bits & 0x1FFFF != 0
+            ).float().mean() > 0.25:
                 return torch.bfloat16  # float16 looks like a sum of bfloat16s: assume the coarser
     return verdict

@@ -12,7 +12,16 @@ from acss.distributed import distribute_like, local_part, placed_like
 from acss.roster import Roster
 from acss_kernels.rules import UpdateRule
 from acss_kernels.state import dense_strides, flat_views, has_strides, initial_value
-from acss_kernels.table import CARRY, GRAD, HALF_DTYPES, LOW_BITS, STATE0, STEP, Operands, column_dtype
+from acss_kernels.table import (
+    CARRY,
+    GRAD,
+    HALF_DTYPES,
+    LOW_BITS,
+    STATE0,
+    STEP,
+    Operands,
+    column_dtype,
+)
 
 State = dict[Tensor, dict[str, Any]]
 _NO_STATE: dict[str, Any] = {}
@@ -81,7 +90,9 @@ class StateStore:
         for param, group, used in wanted:
             entry = state.get(param, _NO_STATE)
             for column, key in self.rule.keys.items():
-                if not used >> column & 1 or (column == LOW_BITS and param.dtype not in HALF_DTYPES):
+                if not used >> column & 1 or (
+                    column == LOW_BITS and param.dtype not in HALF_DTYPES
+                ):
                     continue
                 value = entry.get(key)
                 if column == STEP and not self.rule.counts_steps:
@@ -118,13 +129,19 @@ class StateStore:
                 self.hidden_steps[param] = view
                 state[param].pop(key, None)
             else:
-                state[param][key] = view if column in (STEP, CARRY) else distribute_like(view, param)
+                state[param][key] = (
+                    view if column in (STEP, CARRY) else distribute_like(view, param)
+                )
                 if column == STEP:
                     self.hidden_steps.pop(param, None)
 
 
 def _local_value(value: Tensor, column: int, param: Any) -> Tensor:
-    if column not in (STEP, CARRY) and local_part(param) is not param and local_part(value) is value:
+    if (
+        column not in (STEP, CARRY)
+        and local_part(param) is not param
+        and local_part(value) is value
+    ):
         from torch.distributed.tensor import distribute_tensor
 
         value = distribute_tensor(value, param.device_mesh, param.placements, src_data_rank=None)
@@ -133,7 +150,9 @@ def _local_value(value: Tensor, column: int, param: Any) -> Tensor:
 
 def _check_shape(key: str, value: Any, column: int, param: Tensor) -> None:
     if column in (STEP, CARRY):
-        if not (value.numel() == 1 if isinstance(value, Tensor) else isinstance(value, int | float)):
+        if not (
+            value.numel() == 1 if isinstance(value, Tensor) else isinstance(value, int | float)
+        ):
             raise ValueError(f"the state {key!r} must be one number, not {value!r}")
     elif not isinstance(value, Tensor) or value.shape != param.shape:
         found = f"shape {tuple(value.shape)}" if isinstance(value, Tensor) else type(value).__name__

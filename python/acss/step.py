@@ -54,7 +54,9 @@ class Step:
     def device(self) -> torch.device:
         """Where the step's scalars live."""
         present = (grad for grad in self._local_grads if grad is not None)
-        return t.scalar_device(next(present, self._params[0] if self._params else torch.ones(0)).device)
+        return t.scalar_device(
+            next(present, self._params[0] if self._params else torch.ones(0)).device
+        )
 
     @property
     def detached_loss(self) -> Any:
@@ -89,7 +91,9 @@ class Step:
             )
         if is_dtensor(loss):
             loss = loss.detach().full_tensor()
-        loss = loss.detach() if isinstance(loss, Tensor) else torch.tensor(loss, dtype=torch.float64)
+        loss = (
+            loss.detach() if isinstance(loss, Tensor) else torch.tensor(loss, dtype=torch.float64)
+        )
         if loss.numel() != 1:
             raise ValueError(f"the closure must return one loss, not shape {tuple(loss.shape)}")
         loss = loss.to(self.device).double().reshape(())

@@ -43,7 +43,9 @@ class Trainer(transformers.Trainer):
         self._recorder = None  # an interrupted run may have left half a step in it
         return super().train(*args, **kwargs)
 
-    def training_step(self, model: nn.Module, inputs: Any, num_items_in_batch: Any = None) -> Tensor:
+    def training_step(
+        self, model: nn.Module, inputs: Any, num_items_in_batch: Any = None
+    ) -> Tensor:
         run = partial(super().training_step, model, num_items_in_batch=num_items_in_batch)
         optimizer = unwrap(self.optimizer)
         if not isinstance(optimizer, FusedOptimizer):
@@ -51,7 +53,9 @@ class Trainer(transformers.Trainer):
             return run(inputs)
         if self._recorder is None or self._recorder.optimizer is not optimizer:
             self._recorder = BatchRecorder(optimizer)
-            if dtype := {"bf16": torch.bfloat16, "fp16": torch.float16}.get(self.accelerator.mixed_precision):
+            if dtype := {"bf16": torch.bfloat16, "fp16": torch.float16}.get(
+                self.accelerator.mixed_precision
+            ):
                 optimizer._prober.autocast_dtype = dtype
         self._recorder.record(inputs)
         loss = run(inputs)

@@ -62,7 +62,11 @@ def _record_stats(image: T, a: T, b: T, skipped: T) -> None:
     paired = has_sums & (tl.load(image + im.PAIRED) != 0)
     has_ratio = paired & (skipped == 0)
     ratio = _capped_ratio(a, b, tl.where(r_max != 0, r_max, float("inf")))
-    skips, streak, capped = tl.load(stats + SKIPPED), tl.load(stats + STREAK), tl.load(stats + CAPPED)
+    skips, streak, capped = (
+        tl.load(stats + SKIPPED),
+        tl.load(stats + STREAK),
+        tl.load(stats + CAPPED),
+    )
     tl.debug_barrier()
     tl.store(stats + SKIPPED, skips + 1, mask=skipped)
     tl.store(stats + STREAK, tl.where(skipped, streak + 1, 0))

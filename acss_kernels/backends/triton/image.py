@@ -17,8 +17,12 @@ PER_TENSOR, NORMALIZE, R_MAX = map(_word, ("Launch.per_tensor", "Launch.normaliz
 SUMS, TOTAL_ROW, PARTIALS = map(_word, ("Launch.sums", "Launch.total_row", "Launch.partials"))
 GRAD_SCALE, LR_SCALE, STATS = map(_word, ("Launch.grad_scale", "Launch.lr_scale", "Launch.stats"))
 ROW_COUNT, GROUP_COUNT = map(_word, ("Launch.row_count", "Launch.group_count"))
-LR, SIGN, DECAY, DECOUPLED = map(_word, ("Group.lr", "Group.sign", "Group.decay", "Group.decoupled"))
-OPTION, LR_FACTOR, LR_DTYPE = map(_word, ("Group.option", "Group.lr_factor", "Group.lr_factor_dtype"))
+LR, SIGN, DECAY, DECOUPLED = map(
+    _word, ("Group.lr", "Group.sign", "Group.decay", "Group.decoupled")
+)
+OPTION, LR_FACTOR, LR_DTYPE = map(
+    _word, ("Group.option", "Group.lr_factor", "Group.lr_factor_dtype")
+)
 SIZE, FIRST_CHUNK, GROUP = map(_word, ("Row.size", "Row.first_chunk", "Row.group"))
 INDEX, ALIGNED = map(_word, ("Row.index", "Row.aligned"))
 
@@ -42,7 +46,9 @@ def reals_at(word: tl.tensor) -> tl.tensor:
 def scalar_or_one(address: tl.tensor, dtype: tl.tensor) -> tl.tensor:
     present, is_wide = address != 0, dtype == FLOAT64
     wide = tl.load(address.to(tl.pointer_type(tl.float64)), mask=present & is_wide, other=1)
-    single = tl.load(address.to(tl.pointer_type(tl.float32)), mask=present & (is_wide == 0), other=1)
+    single = tl.load(
+        address.to(tl.pointer_type(tl.float32)), mask=present & (is_wide == 0), other=1
+    )
     return wide * single.to(tl.float64)
 
 

@@ -8,7 +8,11 @@ from acss_kernels.backends.triton.image import BFLOAT16, FLOAT16, FLOAT32, FLOAT
 
 @triton.jit
 def _pointers(
-    address: tl.tensor, first: tl.tensor, KIND: tl.constexpr, BLOCK: tl.constexpr, WHOLE: tl.constexpr
+    address: tl.tensor,
+    first: tl.tensor,
+    KIND: tl.constexpr,
+    BLOCK: tl.constexpr,
+    WHOLE: tl.constexpr,
 ) -> tl.tensor:
     if KIND == FLOAT32:
         base = address.to(tl.pointer_type(tl.float32)) + first
@@ -101,5 +105,7 @@ def low_bits(x: tl.tensor, raw: tl.tensor, KIND: tl.constexpr) -> tl.tensor:
     low = _bits(x) - _bits(high)
     if KIND == FLOAT16:
         is_subnormal = tl.abs(high) < 2.0**-14
-        low = tl.where(is_subnormal, (tl.where(is_subnormal, x - high, 0) * 2.0**37).to(tl.int32), low)
+        low = tl.where(
+            is_subnormal, (tl.where(is_subnormal, x - high, 0) * 2.0**37).to(tl.int32), low
+        )
     return low.to(tl.int16)

@@ -28,7 +28,9 @@ def _sum_blocks(
     c = tl.zeros((BLOCK,), tl.float64)
     while count > 0:
         g = widen(load(grad, first, count, DTYPE, BLOCK, WHOLE), DTYPE).to(tl.float64)
-        change = g - widen(load(probe_grad, first, count, DTYPE, BLOCK, WHOLE), DTYPE).to(tl.float64)
+        change = g - widen(load(probe_grad, first, count, DTYPE, BLOCK, WHOLE), DTYPE).to(
+            tl.float64
+        )
         a += g * g
         b += change * change
         c += g * change

@@ -38,7 +38,12 @@ class AutoLR(FindsItsOwnRate):
             a, b, _ = reading[0].tolist()
             weight = 1 if memory.get("probes", 0) < _FIRST_PROBES else 0.2
             rate *= min(max((0.5 * math.sqrt(a / (b + 1e-300))) ** weight, 1 / 3), 3)
-        if step.update(reading, lrs=[rate * lr for lr in self.rates(step)[1]], paired=reading is not None) is not None:
+        if (
+            step.update(
+                reading, lrs=[rate * lr for lr in self.rates(step)[1]], paired=reading is not None
+            )
+            is not None
+        ):
             memory["age"] = memory.get("age", 0) + 1
             if reading is not None:
                 memory.update(rate=rate, age=1, probes=memory.get("probes", 0) + 1)

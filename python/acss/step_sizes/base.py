@@ -64,7 +64,9 @@ class FindsItsOwnRate(StepSize):
         for index, (group, lr) in enumerate(zip(step.groups, lrs, strict=True)):
             # A schedule written by hand leaves no record of its peak but what has been seen.
             seen[index] = max(seen[index], lr)
-            peaks.append(max(float(group.get("max_lr", 0)), float(group.get("initial_lr", 0)), seen[index]))
+            peaks.append(
+                max(float(group.get("max_lr", 0)), float(group.get("initial_lr", 0)), seen[index])
+            )
             if "max_lr" in group:  # OneCycleLR ignores the lr that the optimizer was given
                 peaks[-1] = float(group["max_lr"])
         top = max(peaks) or 1.0
@@ -85,7 +87,9 @@ class GradientDescentOnly(FindsItsOwnRate):
     def sign(step: Step) -> int:
         """−1 when the loss is being maximized."""
         if len({bool(group["maximize"]) for group in step.groups}) > 1:
-            raise ValueError("maximize must be the same in every group when the loss sizes the step")
+            raise ValueError(
+                "maximize must be the same in every group when the loss sizes the step"
+            )
         return -1 if step.groups[0]["maximize"] else 1
 
 

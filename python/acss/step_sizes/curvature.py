@@ -97,13 +97,21 @@ class Curvature(StepSize):
             return  # g was zero, so the probe stays due
         earlier = self._held(step, sums)
         is_known = curvature.isfinite() & curvature[-1].isfinite()
-        step.memory["curvature"] = torch.where(is_known, curvature, 0 if earlier is None else earlier)
+        step.memory["curvature"] = torch.where(
+            is_known, curvature, 0 if earlier is None else earlier
+        )
         step.memory["age"] = 1
 
 
 def _highest_lr(step: Step) -> float | Tensor:
-    on_device = [lr.detach().reshape(()) for lr in step.lrs if isinstance(lr, Tensor) and not lr.is_cpu]
-    on_host = max((abs(float(lr)) for lr in step.lrs if not isinstance(lr, Tensor) or lr.is_cpu), default=0.0)
+    on_device = [
+        lr.detach().reshape(()) for lr in step.lrs if isinstance(lr, Tensor) and not lr.is_cpu
+    ]
+    on_host = max(
+        (abs(float(lr)) for lr in step.lrs if not isinstance(lr, Tensor) or lr.is_cpu), default=0.0
+    )
     if not on_device:
         return on_host
-    return reduce(torch.maximum, [lr.to(step.device) for lr in on_device]).double().clamp(min=on_host)
+    return (
+        reduce(torch.maximum, [lr.to(step.device) for lr in on_device]).double().clamp(min=on_host)
+    )

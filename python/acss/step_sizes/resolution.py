@@ -25,7 +25,9 @@ def resolved_probe(
     and is repeated until it is resolved.
     """
     known = step.memory.get("probe_length")
-    length = torch.as_tensor(lr if known is None else known, dtype=torch.float64, device=step.device)
+    length = torch.as_tensor(
+        lr if known is None else known, dtype=torch.float64, device=step.device
+    )
     for _ in range(_FIRST_PROBES):
         stretch = (length / lr).nan_to_num_(1.0, 1.0).clamp_(min=1)
         step.probe(lr_scale=stretch)

@@ -76,7 +76,9 @@ class StronglyAdapted(GradientDescentOnly):
             if self.smoothness == "pathwise":
                 return max(probe(rate * t)[1] / t for t in path)
             # Once the loss cannot resolve H, the gradients give its value on a quadratic.
-            return 2 * abs(rise + rate * a) / (rate * a) if rate * a > _RESOLVED * rounding else abs(c)
+            return (
+                2 * abs(rise + rate * a) / (rate * a) if rate * a > _RESOLVED * rounding else abs(c)
+            )
 
         start = step.memory.get("rate") or min(1.0, 1 / math.sqrt(a))
         rate = _solve(product, start, self.rtol)
@@ -90,7 +92,9 @@ class StronglyAdapted(GradientDescentOnly):
         scale = sums.new_full((), rate)
         if not step.has_probed:  # the gradient may have been edited since it was measured
             scale += 0 * step.sums()[0, 0]
-        is_taken = step.update(sums, lrs=self.rates(step)[1], lr_scale=scale, paired=True) is not None
+        is_taken = (
+            step.update(sums, lrs=self.rates(step)[1], lr_scale=scale, paired=True) is not None
+        )
         if is_taken and rate > 0:
             step.memory["rate"] = rate
 
