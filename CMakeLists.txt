@@ -14,7 +14,7 @@ if(NOT CMAKE_BUILD_TYPE)
 endif()
 
 # No contraction into FMA: every instruction set then gives the same bits.
-set(host_flags -Wall -Wextra -fno-math-errno -fno-trapping-math -ffp-contract=off -fno-strict-aliasing -fopenmp-simd)
+set(host_flags -Wall -Wextra -fno-math-errno -fno-trapping-math -ffp-contract=off -fno-strict-aliasing)
 if(ACSS_SANITIZE)
   list(APPEND host_flags -fsanitize=address,undefined -fno-sanitize-recover=all -O1 -g1)
   add_link_options(-fsanitize=address,undefined)
@@ -38,8 +38,9 @@ function(add_cpu_loops isa)
 endfunction()
 add_cpu_loops(portable)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
-  add_cpu_loops(avx2 -mavx2)
-  add_cpu_loops(avx512 -mavx512f -mavx512bw -mavx512vl -mavx512dq -mprefer-vector-width=512)
+  add_cpu_loops(avx2 -mavx2 -mf16c)
+  # GCC 12 warns about its own AVX-512 headers.
+  add_cpu_loops(avx512 -mavx512f -mavx512bw -mavx512vl -mavx512dq -Wno-maybe-uninitialized -Wno-uninitialized)
 endif()
 
 if(NOT ACSS_PYTHON)

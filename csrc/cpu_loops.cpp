@@ -1,43 +1,21 @@
+// First, so that the templates in the other headers see its overloads.
+#include "vectors.h"
+
 #include "cpu_loops.h"
 
-#ifdef __SSE2__
-#include <immintrin.h>
-#endif
+#define ACSS_LAMBDA __attribute__((always_inline))
 
 namespace acss {
 namespace {
 
-constexpr int64_t kTile = 128;  // elements between the arithmetic and their streaming stores
-constexpr int kLanes = 32;      // partial sums per chunk; the same on every instruction set
 constexpr int kLine = 64;
+constexpr int kLanes = 16;     // partial sums per chunk; the same on every instruction set
+constexpr int64_t kRun = 512;  // 16-bit values that are summed in float32 before widening
 
 ACSS_INLINE int64_t smaller(int64_t x, int64_t y) { return x < y ? x : y; }
 
 bool can_stream(const CpuJob& job, const void* to) {
   return job.streaming && reinterpret_cast<uintptr_t>(to) % kLine == 0;
-}
-
-// Writes whole cache lines without first reading them.
-ACSS_INLINE void stream(void* to, const void* from, int64_t bytes) {
-  auto* out = static_cast<char*>(to);
-  auto* in = static_cast<const char*>(from);
-  int64_t at = 0;
-#if defined(__AVX512F__)
-  for (; at + 64 <= bytes; at += 64)
-    _mm512_stream_si512((__m512i*)(out + at), _mm512_loadu_si512(in + at));
-#elif defined(__AVX2__)
-  for (; at + 32 <= bytes; at += 32)
-    _mm256_stream_si256((__m256i*)(out + at), _mm256_loadu_si256((const __m256i*)(in + at)));
-#elif defined(__SSE2__)
-  for (; at + 16 <= bytes; at += 16)
-    _mm_stream_si128((__m128i*)(out + at), _mm_loadu_si128((const __m128i*)(in + at)));
-#endif
-  if (at < bytes) memcpy(out + at, in + at, bytes - at);
-}
-
-ACSS_INLINE void copy(void* to, const void* from, int64_t bytes, bool streaming) {
-  if (streaming) stream(to, from, bytes);
-  else memcpy(to, from, bytes);
 }
 
 template <class Visitor>
@@ -50,31 +28,77 @@ void for_each_chunk(const CpuJob& job, int64_t first_chunk, int64_t end_chunk, V
   }
 }
 
-ACSS_INLINE double fold(double* lanes) {
-#pragma GCC unroll 5
-  for (int width = kLanes / 2; width; width /= 2)
-    for (int i = 0; i < width; ++i) lanes[i] += lanes[i + width];
-  return lanes[0];
+template <class Raw, int kWidth, class Visitor>
+ACSS_INLINE void for_each_vector(int64_t count, Visitor&& visit) {
+  int64_t at = 0;
+  for (; at + kWidth <= count; at += kWidth) visit(at, kWidth * sizeof(Raw));
+  if (at < count) visit(at, (count - at) * sizeof(Raw));
 }
 
-// float64 accumulators: float32 squares overflow from 1e19 and vanish below 1e-23.
+// The three sums in kLanes lanes each.
+template <class Reals>
+struct LaneSums {
+  static constexpr int kWidth = sizeof(Reals) / sizeof(Reals{}[0]), kVectors = kLanes / kWidth;
+  Reals sum[3][kVectors] = {};
+
+  template <class Raw, bool kPaired, class Widen>
+  ACSS_INLINE void add(const Raw* g, const Raw* probe_g, int64_t count, Widen widen) {
+    using Raws = Vector<Raw, kWidth>;
+    for_each_vector<Raw, kLanes>(count, [&](int64_t at, int64_t bytes) ACSS_LAMBDA {
+#pragma GCC unroll 8
+      for (int v = 0; v < kVectors; ++v) {
+        const int64_t left = smaller(bytes - v * sizeof(Raws), sizeof(Raws)), first = at + v * kWidth;
+        if (left <= 0) break;
+        const Reals there = kPaired ? widen(load<Raws>(probe_g + first, left)) : Reals{};
+        accumulate(widen(load<Raws>(g + first, left)), there, sum[0][v], sum[1][v], sum[2][v]);
+      }
+    });
+  }
+
+  ACSS_INLINE double fold(int which) const {
+    double lanes[kLanes];
+    for (int i = 0; i < kLanes; ++i) lanes[i] = sum[which][i / kWidth][i % kWidth];
+#pragma GCC unroll 4
+    for (int width = kLanes / 2; width; width /= 2)
+      for (int i = 0; i < width; ++i) lanes[i] += lanes[i + width];
+    return lanes[0];
+  }
+
+  template <bool kPaired>
+  ACSS_INLINE Sums total() const { return {fold(0), kPaired ? fold(1) : 0, kPaired ? fold(2) : 0}; }
+};
+
+// In float64: float32 squares overflow from 1e19 and vanish below 1e-23.
 template <class Storage, bool kPaired, class Raw>
 Sums sum_chunk(const Raw* g, const Raw* probe_g, int64_t count) {
-  double a[kLanes] = {}, b[kLanes] = {}, c[kLanes] = {};
-  const auto add = [&](const Raw* x, const Raw* y) __attribute__((always_inline)) {
-#pragma omp simd
-    for (int i = 0; i < kLanes; ++i)
-      accumulate(Storage::widen(x[i]), kPaired ? Storage::widen(y[i]) : 0, a[i], b[i], c[i]);
-  };
-  int64_t at = 0;
-  for (; at + kLanes <= count; at += kLanes) add(g + at, probe_g + at);
-  if (at < count) {
-    Raw x[kLanes] = {}, y[kLanes] = {};
-    memcpy(x, g + at, (count - at) * sizeof(Raw));
-    if (kPaired) memcpy(y, probe_g + at, (count - at) * sizeof(Raw));
-    add(x, y);
+  LaneSums<Doubles> wide;
+  if constexpr (!Storage::kHasLowBits) {
+    wide.add<Raw, kPaired>(g, probe_g, count, [](auto raws) ACSS_LAMBDA { return to_doubles(raws); });
+    return wide.total<kPaired>();
+  } else {
+    // Widening each 16-bit value costs more than reading it, so that waits for extreme sizes.
+    for (int64_t at = 0; at < count; at += kRun) {
+      LaneSums<Floats> run;
+      run.add<Raw, kPaired>(g + at, probe_g + at, smaller(kRun, count - at),
+                            [](Shorts raws) ACSS_LAMBDA { return Storage::widen(raws); });
+      for (int which = 0; which < (kPaired ? 3 : 1); ++which)
+        for (int v = 0; v < wide.kVectors; ++v)
+          wide.sum[which][v] += to_doubles(load<HalfFloats>(reinterpret_cast<HalfFloats*>(run.sum[which]) + v));
+    }
+    const Sums quick = wide.total<kPaired>();
+    if (quick.a > 0x1p-60 && is_finite(quick.a + quick.b + quick.c)) return quick;
+    Sums exact{};
+    for (int64_t at = 0; at < count; at += kRun) {
+      const int64_t size = smaller(kRun, count - at);
+      float values[2][kRun];
+      for (int side = 0; side <= kPaired; ++side)
+        for_each_vector<Raw, kVectorBytes / 4>(size, [&](int64_t i, int64_t bytes) ACSS_LAMBDA {
+          store(values[side] + i, Storage::widen(load<Shorts>((side ? probe_g : g) + at + i, bytes)), kVectorBytes);
+        });
+      exact += sum_chunk<FullWidth<float>, kPaired>(values[0], values[1], size);
+    }
+    return exact;
   }
-  return {fold(a), kPaired ? fold(b) : 0, kPaired ? fold(c) : 0};
 }
 
 void sums(const CpuJob& job, int64_t first_chunk, int64_t end_chunk) {
@@ -96,66 +120,36 @@ void sums(const CpuJob& job, int64_t first_chunk, int64_t end_chunk) {
   });
 }
 
-// Absent operands are read from `zeros` and written to `sink`, so that one loop serves them all.
-struct Scratch {
-  alignas(kLine) double zeros[kTile] = {};
-  alignas(kLine) double sink[kTile];
-  alignas(kLine) double weights[kTile];
-};
-
-template <class T>
-struct Cursor {
-  const T* in;
-  T* out;
-  int64_t stride;
-  Cursor(void* data, int64_t begin, Scratch& scratch)
-      : in(data ? static_cast<T*>(data) + begin : reinterpret_cast<T*>(scratch.zeros)),
-        out(data ? static_cast<T*>(data) + begin : reinterpret_cast<T*>(scratch.sink)),
-        stride(data ? kTile : 0) {}
-  void next() { in += stride, out += stride; }
-};
-
-template <class Rule, class Storage, bool kIsProbe, class Raw>
-ACSS_INLINE void apply_tile(const Raw* from, Raw* to, const Raw* g, const Cursor<int16_t> low,
-                            const Cursor<Raw> s0, const Cursor<Raw> s1, const Cursor<Raw> s2,
-                            const Coefficients<typename Storage::Real>& k, int64_t count) {
-#pragma GCC ivdep
-  for (int64_t i = 0; i < count; ++i) {
-    Element<Storage> element{from[i], {s0.in[i], s1.in[i], s2.in[i]}, low.in[i]};
-    advance<Rule, Storage, kIsProbe>(element, g[i], k);
-    to[i] = element.weight;
-    if constexpr (!kIsProbe) {
-      if constexpr (Storage::kHasLowBits) low.out[i] = element.low_bits;
-      if constexpr (Rule::kStates > 0) s0.out[i] = element.state[0];
-      if constexpr (Rule::kStates > 1) s1.out[i] = element.state[1];
-      if constexpr (Rule::kStates > 2) s2.out[i] = element.state[2];
-    }
-  }
-}
-
 template <class Rule, class Storage, bool kIsProbe>
 void apply_chunk(const CpuJob& job, const Row& row, int64_t begin, int64_t count,
-                 const Coefficients<typename Storage::Real> k, Scratch& scratch) {
+                 const Coefficients<typename Storage::Real>& coefficients) {
   using Raw = typename Storage::Raw;
+  constexpr int kWidth = kVectorBytes / sizeof(typename Storage::Real);
+  using Raws = Vector<Raw, kWidth>;
+  const auto operand = [&](int column) { return row.data[column] ? static_cast<Raw*>(row.data[column]) + begin : nullptr; };
+  const auto k = coefficients;  // a copy that no store can alias, so that it stays in registers
   const bool from_saved = job.launch->from_saved, saves = kIsProbe && !from_saved;
-  Raw* w = static_cast<Raw*>(row.data[kParam]) + begin;
-  Raw* saved = from_saved || saves ? static_cast<Raw*>(row.data[kSaved]) + begin : w;
-  const Raw* g = static_cast<const Raw*>(row.data[kGrad]) + begin;
-  Cursor<int16_t> low(row.data[kLowBits], begin, scratch);
-  Cursor<Raw> s0(row.data[kState0], begin, scratch), s1(row.data[kState1], begin, scratch),
-      s2(row.data[kState2], begin, scratch);
+  Raw *w = operand(kParam), *saved = operand(kSaved), *low = Storage::kHasLowBits ? operand(kLowBits) : nullptr;
+  Raw* const state[kSlots] = {operand(kState0), operand(kState1), operand(kState2)};
+  const Raw *g = operand(kGrad), *source = from_saved ? saved : w;
   const bool streams_weights = from_saved && can_stream(job, w), streams_copy = can_stream(job, saved);
-  Raw* staging = reinterpret_cast<Raw*>(scratch.weights);
 
-  const auto tile = [&](int64_t at, int64_t size) __attribute__((always_inline)) {
-    if (saves) copy(saved + at, w + at, size * sizeof(Raw), streams_copy);
-    apply_tile<Rule, Storage, kIsProbe>((from_saved ? saved : w) + at, streams_weights ? staging : w + at,
-                                        g + at, low, s0, s1, s2, k, size);
-    if (streams_weights) stream(w + at, staging, size * sizeof(Raw));
-  };
-  int64_t at = 0;
-  for (; at + kTile <= count; at += kTile, low.next(), s0.next(), s1.next(), s2.next()) tile(at, kTile);
-  if (at < count) tile(at, count - at);
+  for_each_vector<Raw, kWidth>(count, [&](int64_t at, int64_t bytes) ACSS_LAMBDA {
+    const auto read = [&](const Raw* from) ACSS_LAMBDA { return load<Raws>(from + at, bytes); };
+    Element<Raws> element{read(source), low ? read(low) : Raws{}, {}};
+    for (int s = 0; s < Rule::kStates; ++s)
+      if (state[s]) element.state[s] = read(state[s]);
+    const Raws gradient = read(g), before = element.weight;
+    advance<Rule, Storage, kIsProbe>(element, gradient, k);
+    store(w + at, element.weight, bytes, streams_weights);
+    if constexpr (kIsProbe) {
+      if (saves) store(saved + at, before, bytes, streams_copy);
+    } else {
+      if (low) store(low + at, element.low_bits, bytes);
+      for (int s = 0; s < Rule::kStates; ++s)
+        if (state[s]) store(state[s] + at, element.state[s], bytes);
+    }
+  });
 }
 
 // Neighbouring rows mostly share their coefficients, which cost more than a tiny tensor does.
@@ -179,7 +173,6 @@ struct Prepared {
 
 template <class Rule>
 void apply_rule(const CpuJob& job, int64_t first_chunk, int64_t end_chunk) {
-  Scratch scratch;
   struct Both : Prepared<float>, Prepared<double> {} both;
   for_each_chunk(job, first_chunk, end_chunk, [&](int64_t r, int64_t, int64_t begin, int64_t count) {
     const Row& row = job.rows[r];
@@ -189,8 +182,8 @@ void apply_rule(const CpuJob& job, int64_t first_chunk, int64_t end_chunk) {
       Prepared<typename Storage::Real>& prepared = both;
       prepared.template refresh<Rule>(job, row);
       if (begin == 0) job.counters[r] = prepared.after;
-      if (job.launch->mode == kProbe) apply_chunk<Rule, Storage, true>(job, row, begin, count, prepared.k, scratch);
-      else apply_chunk<Rule, Storage, false>(job, row, begin, count, prepared.k, scratch);
+      if (job.launch->mode == kProbe) apply_chunk<Rule, Storage, true>(job, row, begin, count, prepared.k);
+      else apply_chunk<Rule, Storage, false>(job, row, begin, count, prepared.k);
     });
   });
 }
@@ -206,7 +199,10 @@ void hold(const CpuJob& job, int64_t first_chunk, int64_t end_chunk) {
       using Raw = typename decltype(storage)::Raw;
       Raw* to = static_cast<Raw*>(row.data[from_saved ? kParam : kSaved]) + begin;
       const Raw* from = static_cast<Raw*>(row.data[from_saved ? kSaved : kParam]) + begin;
-      copy(to, from, count * sizeof(Raw), can_stream(job, to));
+      const bool streams = can_stream(job, to);
+      for_each_vector<Raw, kVectorBytes / sizeof(Raw)>(count, [&](int64_t at, int64_t bytes) ACSS_LAMBDA {
+        store(to + at, load<Words>(from + at, bytes), bytes, streams);
+      });
     });
   });
 }
@@ -214,9 +210,7 @@ void hold(const CpuJob& job, int64_t first_chunk, int64_t end_chunk) {
 void apply(const CpuJob& job, int64_t first_chunk, int64_t end_chunk) {
   if (skips(*job.launch)) hold(job, first_chunk, end_chunk);
   else AllRules::with(job.launch->rule, [&](auto rule) { apply_rule<decltype(rule)>(job, first_chunk, end_chunk); });
-#ifdef __SSE2__
-  _mm_sfence();
-#endif
+  finish_streaming();
 }
 
 }  // namespace

@@ -143,7 +143,7 @@ __device__ __forceinline__ void sum_chunks(const Image& image, int64_t first_chu
       constexpr int kSize = decltype(width)::value;
       const auto x = load<Raw, kSize>(g, at), y = load<Raw, kSize>(probe_g, at);
 #pragma unroll
-      for (int i = 0; i < kSize; ++i) accumulate(Storage::widen(x.at[i]), Storage::widen(y.at[i]), sums.a, sums.b, sums.c);
+      for (int i = 0; i < kSize; ++i) accumulate<double>(Storage::widen(x.at[i]), Storage::widen(y.at[i]), sums.a, sums.b, sums.c);
     });
     if (!launch.paired) sums.b = sums.c = 0;
     sums = block_total(sums);
@@ -172,15 +172,15 @@ __device__ __forceinline__ void apply_chunk(const Row& row, const Chunk& chunk, 
     constexpr int kSize = decltype(width)::value;
     auto w = load<Raw, kSize>(row.data[from_saved ? kSaved : kParam], at);
     const auto g = load<Raw, kSize>(row.data[kGrad], at);
-    Pack<int16_t, kSize> low{};
-    if constexpr (Storage::kHasLowBits) low = load<int16_t, kSize>(row.data[kLowBits], at);
+    Pack<Raw, kSize> low{};
+    if constexpr (Storage::kHasLowBits) low = load<Raw, kSize>(row.data[kLowBits], at);
     Pack<Raw, kSize> state[kSlots] = {};
 #pragma unroll
     for (int s = 0; s < Rule::kStates; ++s) state[s] = load<Raw, kSize>(row.data[kState0 + s], at);
     if (kIsProbe && !from_saved) store(row.data[kSaved], at, w);
 #pragma unroll
     for (int i = 0; i < kSize; ++i) {
-      Element<Storage> element{w.at[i], {state[0].at[i], state[1].at[i], state[2].at[i]}, low.at[i]};
+      Element<Raw> element{w.at[i], low.at[i], {state[0].at[i], state[1].at[i], state[2].at[i]}};
       advance<Rule, Storage, kIsProbe>(element, g.at[i], k);
       w.at[i] = element.weight;
       low.at[i] = element.low_bits;

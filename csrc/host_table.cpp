@@ -100,6 +100,11 @@ HostTable::HostTable(const TensorReader& reader, const py::list& columns, const 
     for (const int64_t end = index + description[0].cast<uint32_t>(); index < end; ++index) {
       PyObject* items[kColumns];
       for (int c = 0; c < kColumns; ++c) items[c] = lists[c] ? PyList_GET_ITEM(lists[c], index) : nullptr;
+      for (PyObject* list : lists) {
+        if (!list || index + 4 >= count) continue;
+        __builtin_prefetch(PyList_GET_ITEM(list, index + 4));
+        reader.prefetch_metadata(PyList_GET_ITEM(list, index + 2));
+      }
       Row& row = rows[index];
       if (!read_row(reader, items, used, row)) {
         row = {};
@@ -141,7 +146,7 @@ bool HostTable::read_row(const TensorReader& reader, PyObject* const* items, uin
     if (!is_empty && reinterpret_cast<uintptr_t>(view.data) < 4096) return false;  // freed storage
     row.data[c] = is_empty ? &no_elements : view.data + view.byte_offset;
     const auto address = reinterpret_cast<uintptr_t>(row.data[c]);
-    if (address % kBytes[expected]) return false;
+    if (address & (kBytes[expected] - 1)) return false;
     if (!is_scalar) address_bits |= address;
   }
   row.aligned = address_bits % 16 == 0;

@@ -3,19 +3,16 @@
 // `prepare` runs once per tensor in float64: it turns the group's options (in the order of
 // acss_kernels/rules.py) and the 1-based step count into coefficients. `direction` runs per
 // element: it advances the state `s` and returns what the weight moves against, per unit of lr.
+// Its `Real` is a vector on the CPU, so it chooses with `?:` rather than `if`.
 // A slot that the options leave unused reads as zero and is not stored.
 #pragma once
 
-#include <math.h>
-
-#include "table.h"
+#include "lanes.h"
 
 namespace acss {
 
 constexpr int kCoefficients = 8;
 
-ACSS_INLINE float root(float x) { return sqrtf(x); }
-ACSS_INLINE double root(double x) { return sqrt(x); }
 ACSS_INLINE double power(double base, double exponent) { return exp(exponent * log(base)); }
 
 ACSS_INLINE double capped_ratio(double a, double b, double r_max) {
@@ -32,8 +29,8 @@ struct Sgd {
     k[1] = step == 1 ? 1 : 1 - dampening;
     k[2] = nesterov;
   }
-  template <class Real>
-  static ACSS_INLINE Real direction(Real g, Real* s, const Real* k) {
+  template <class Real, class Scalar>
+  static ACSS_INLINE Real direction(Real g, Real* s, const Scalar* k) {
     s[0] = k[0] * s[0] + k[1] * g;
     const Real ahead = k[2] != 0 ? g + k[0] * s[0] : s[0];
     return k[0] != 0 ? ahead : g;
@@ -48,8 +45,8 @@ struct Adagrad {
     k[0] = 1 / (1 + (step - 1) * lr_decay);
     k[1] = eps;
   }
-  template <class Real>
-  static ACSS_INLINE Real direction(Real g, Real* s, const Real* k) {
+  template <class Real, class Scalar>
+  static ACSS_INLINE Real direction(Real g, Real* s, const Scalar* k) {
     s[0] += g * g;
     return k[0] * g / (root(s[0]) + k[1]);
   }
@@ -66,13 +63,13 @@ struct Rmsprop {
     k[3] = momentum;
     k[4] = centered;
   }
-  template <class Real>
-  static ACSS_INLINE Real direction(Real g, Real* s, const Real* k) {
+  template <class Real, class Scalar>
+  static ACSS_INLINE Real direction(Real g, Real* s, const Scalar* k) {
     s[0] = k[0] * s[0] + k[1] * g * g;
     s[2] = k[0] * s[2] + k[1] * g;
     const Real variance = k[4] != 0 ? s[0] - s[2] * s[2] : s[0];
     // Rounding can take a centered variance below zero.
-    s[1] = k[3] * s[1] + g / (root(variance < 0 ? Real(0) : variance) + k[2]);
+    s[1] = k[3] * s[1] + g / (root(variance < 0 ? Real{} : variance) + k[2]);
     return s[1];
   }
 };
@@ -86,8 +83,8 @@ struct Adadelta {
     k[1] = 1 - rho;
     k[2] = eps;
   }
-  template <class Real>
-  static ACSS_INLINE Real direction(Real g, Real* s, const Real* k) {
+  template <class Real, class Scalar>
+  static ACSS_INLINE Real direction(Real g, Real* s, const Scalar* k) {
     s[0] = k[0] * s[0] + k[1] * g * g;
     const Real delta = root((s[1] + k[2]) / (s[0] + k[2])) * g;
     s[1] = k[0] * s[1] + k[1] * delta * delta;
@@ -106,8 +103,8 @@ struct Moments {
     k[4] = 1 / root(1 - power(beta2, step));
     k[5] = eps;
   }
-  template <class Real>
-  static ACSS_INLINE void advance(Real g, Real* s, const Real* k) {
+  template <class Real, class Scalar>
+  static ACSS_INLINE void advance(Real g, Real* s, const Scalar* k) {
     s[0] = k[0] * s[0] + k[1] * g;
     s[1] = k[2] * s[1] + k[3] * g * g;
   }
@@ -122,8 +119,8 @@ struct Adam {
     k[6] = 1 / (1 - power(beta1, step));
     k[7] = amsgrad;
   }
-  template <class Real>
-  static ACSS_INLINE Real direction(Real g, Real* s, const Real* k) {
+  template <class Real, class Scalar>
+  static ACSS_INLINE Real direction(Real g, Real* s, const Scalar* k) {
     Moments::advance(g, s, k);
     s[2] = s[2] > s[1] ? s[2] : s[1];
     return k[6] * s[0] / (root(k[7] != 0 ? s[2] : s[1]) * k[4] + k[5]);
@@ -142,8 +139,8 @@ struct Nadam {
     k[6] = (1 - mu) / (1 - mu_product);
     k[7] = mu_next / (1 - mu_product * mu_next);
   }
-  template <class Real>
-  static ACSS_INLINE Real direction(Real g, Real* s, const Real* k) {
+  template <class Real, class Scalar>
+  static ACSS_INLINE Real direction(Real g, Real* s, const Scalar* k) {
     Moments::advance(g, s, k);
     return (k[6] * g + k[7] * s[0]) / (root(s[1]) * k[4] + k[5]);
   }

@@ -83,36 +83,35 @@ ACSS_INLINE void prepare(Coefficients<Real>& k, const Launch& launch, const Grou
   k.dither = (uint32_t(bounded) * 40503u) & 0xffff;
 }
 
-template <class Storage>
+// One stored value of each operand, or on the CPU a vector of them.
+template <class Raws>
 struct Element {
-  typename Storage::Raw weight, state[kSlots];
-  int16_t low_bits;
+  Raws weight, low_bits, state[kSlots];
 };
 
-template <class Rule, class Storage, bool kIsProbe>
-ACSS_INLINE void advance(Element<Storage>& element, typename Storage::Raw raw_grad,
-                         const Coefficients<typename Storage::Real>& k) {
-  using Real = typename Storage::Real;
-  const Real w = Storage::join(element.weight, element.low_bits);
-  const Real scaled = Storage::widen(raw_grad) * k.prescale * k.gain;
-  const Real g = k.decay != 0 ? scaled + k.decay * w : scaled;
-  Real s[kSlots];
+template <class Rule, class Storage, bool kIsProbe, class Raws>
+ACSS_INLINE void advance(Element<Raws>& element, Raws raw_grad, const Coefficients<typename Storage::Real>& k) {
+  using Reals = decltype(Storage::widen(raw_grad));
+  const Reals w = Storage::join(element.weight, element.low_bits);
+  const Reals scaled = Storage::widen(raw_grad) * k.prescale * k.gain;
+  const Reals g = k.decay != 0 ? scaled + k.decay * w : scaled;
+  Reals s[kSlots];
   for (int i = 0; i < Rule::kStates; ++i) s[i] = Storage::widen_state(element.state[i]);
-  const Real moved = k.shrink * w - k.lr * Rule::direction(g, s, k.rule);
-  const auto raw = Storage::narrow(moved);
+  const Reals moved = k.shrink * w - k.lr * Rule::direction(g, s, k.rule);
   if constexpr (kIsProbe) {
     // The step will be skipped; meanwhile the model must not be run on non-finite weights.
-    element.weight = is_finite(moved) ? raw : element.weight;
+    element.weight = Storage::narrow(is_finite(moved) ? moved : Storage::widen(element.weight));
   } else {
-    element.weight = raw;
-    element.low_bits = Storage::low_bits(moved, raw);
+    element.weight = Storage::narrow(moved);
+    element.low_bits = Storage::low_bits(moved, element.weight);
     for (int i = 0; i < Rule::kStates; ++i) element.state[i] = Storage::narrow_state(s[i], k.dither);
   }
 }
 
 // Subtracts before squaring: the expanded form of b cancels.
-ACSS_INLINE void accumulate(double g, double probe_g, double& a, double& b, double& c) {
-  const double change = g - probe_g;
+template <class Reals>
+ACSS_INLINE void accumulate(Reals g, Reals probe_g, Reals& a, Reals& b, Reals& c) {
+  const Reals change = g - probe_g;
   a += g * g;
   b += change * change;
   c += g * change;

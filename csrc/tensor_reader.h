@@ -36,13 +36,19 @@ class TensorReader {
 
   // False for anything but a plain strided tensor. The view lasts until the tensor is next changed.
   bool read(PyObject* object, TensorView& view) const {
-    const auto* type = reinterpret_cast<PyObject*>(Py_TYPE(object));
-    if (type != tensor_ && type != parameter_) return false;
+    if (!is_plain(object)) return false;
     if (view_(object, &view) != 0) {
       PyErr_Clear();
       return false;
     }
     return view.rank == 0 || view.strides;
+  }
+
+  // Reading a long list is bound by cache misses. A tensor's first field points to its metadata.
+  void prefetch_metadata(PyObject* object) const {
+    if (!is_plain(object)) return;
+    const auto metadata = *reinterpret_cast<const uintptr_t*>(object + 1);
+    for (int at = 0; at < 192; at += 64) __builtin_prefetch(reinterpret_cast<const void*>(metadata + at));
   }
 
   // A lazily negated view, which DLPack does not report.
@@ -53,6 +59,11 @@ class TensorReader {
   }
 
  private:
+  bool is_plain(PyObject* object) const {
+    const auto* type = reinterpret_cast<PyObject*>(Py_TYPE(object));
+    return type == tensor_ || type == parameter_;
+  }
+
   using ViewFunction = int (*)(void* tensor, TensorView* out);
   struct ExchangeApi {
     uint32_t major, minor;

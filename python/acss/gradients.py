@@ -2,6 +2,7 @@
 
 import weakref
 from collections.abc import Iterable
+from operator import call, is_
 from typing import Any
 
 from torch import Tensor
@@ -16,10 +17,10 @@ class GradientLedger:
         self._references: list[weakref.ref[Tensor]] = []
         self._versions: list[int] = []
 
-    def record(self, grads: Grads) -> None:
+    def record(self, grads: Grads, versions: list[int] | None = None) -> None:
         present = [grad for grad in grads if grad is not None]
         self._references = list(map(weakref.ref, present))
-        self._versions = [grad._version for grad in present]
+        self._versions = versions or [grad._version for grad in present]
 
     def add(self, params: Iterable[Tensor]) -> None:
         for param in params:
@@ -36,9 +37,11 @@ class GradientLedger:
         present = [grad for grad in grads if grad is not None]
         if not present:
             return None
-        recorded: list[Any] = [reference() for reference in self._references]
-        if list(map(id, present)) == list(map(id, recorded)) and (
-            not edits_count or [grad._version for grad in present] == self._versions
+        recorded: list[Any] = list(map(call, self._references))
+        if (
+            len(present) == len(recorded)
+            and all(map(is_, present, recorded))
+            and (not edits_count or [grad._version for grad in present] == self._versions)
         ):
             return None
         versions = dict(zip(map(id, recorded), self._versions, strict=True))

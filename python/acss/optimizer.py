@@ -2,9 +2,11 @@
 
 import inspect
 from collections.abc import Callable
+from functools import wraps
 from typing import Any, ClassVar, NamedTuple
 
 import torch
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 from acss import checkpoint, unsupported
 from acss.gradients import GradientLedger
@@ -21,6 +23,7 @@ from acss_kernels.rules import UpdateRule
 
 Closure = Callable[[], Any]
 _DEFAULT_STEP_SIZE = Curvature()
+_GLOBAL_HOOKS = (_global_optimizer_pre_hooks, _global_optimizer_post_hooks)
 
 
 class _Measurement(NamedTuple):
@@ -74,6 +77,24 @@ class FusedOptimizer(torch.optim.Optimizer):
         vars(self).pop("_step_supports_amp_scaling", None)
         if self.state:
             self._store.recreate(self.state, self.param_groups)
+
+    @staticmethod
+    def profile_hook_step(func: Callable[..., Any]) -> Callable[..., Any]:
+        """torch.optim wraps `step` with this. Its profiler range costs 10 µs even unobserved."""
+        observed = torch.optim.Optimizer.profile_hook_step(func)
+
+        @wraps(func)
+        def step(self: Any, *args: Any, **kwargs: Any) -> Any:
+            is_observed = (
+                any(_GLOBAL_HOOKS)
+                or self._optimizer_step_pre_hooks
+                or self._optimizer_step_post_hooks
+                or torch.compiler.is_compiling()
+                or torch.autograd._profiler_enabled()
+            )
+            return (observed if is_observed else func)(self, *args, **kwargs)
+
+        return step
 
     def _reset_transients(self) -> None:
         self._roster = Roster([])
@@ -169,8 +190,9 @@ class FusedOptimizer(torch.optim.Optimizer):
     def _evaluate_and_measure(self, closure: Closure, scaler: Any, then_update: bool) -> Any:
         if self.probing:
             raise RuntimeError("the closure must not call step() or acss.measure()")
-        self._drop_old_gradients()
-        rewind = self._rewind_if_due()
+        roster = self._current_roster()
+        self._drop_old_gradients(roster)
+        rewind = self._rewind_if_due(roster)
         try:
             with torch.enable_grad():
                 loss = closure()
@@ -181,8 +203,7 @@ class FusedOptimizer(torch.optim.Optimizer):
         self._measure(loss, closure, rewind, scaler, then_update)
         return loss
 
-    def _drop_old_gradients(self) -> None:
-        roster = self._current_roster()
+    def _drop_old_gradients(self, roster: Roster) -> None:
         grads = roster.grads()
         # After a measurement that no step used, its gradients may have been clipped since.
         new = self._ledger.new_among(grads, edits_count=self._measurement is None)
@@ -191,13 +212,12 @@ class FusedOptimizer(torch.optim.Optimizer):
         self._measurement = None
         roster.clear_grads(grads)
 
-    def _rewind_if_due(self) -> Rewind | None:
+    def _rewind_if_due(self, roster: Roster) -> Rewind | None:
         """Call before the first evaluation: notes what a probe will have to go back to."""
         if self.step_size is None or not self.step_size.is_due(self._memory):
             return None
-        return self._prober.mark(self._current_roster())
+        return self._prober.mark(roster)
 
-    @torch._disable_dynamo
     def _measure(
         self, loss: Any, closure: Closure, rewind: Rewind | None, scaler: Any, then_update: bool
     ) -> None:
@@ -218,7 +238,7 @@ class FusedOptimizer(torch.optim.Optimizer):
                     self._measurement = _Measurement(reading, step.detached_loss)
             finally:
                 step.finish()
-                self._ledger.record(step.grads)
+                self._ledger.record(step.grads, self._prober.take_versions())
 
     def state_dict(self) -> dict[str, Any]:
         with self.register_state_dict_post_hook(checkpoint.export, prepend=True):  # type: ignore[arg-type]

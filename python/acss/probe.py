@@ -75,6 +75,7 @@ class Prober:
         self._reuses_grads: bool | None = None
         self._originals: list[tuple[weakref.ref[Tensor], int]] = []
         self._versions: list[int] = []
+        self._confirmed: list[int] | None = None
 
     @property
     def watch(self) -> ModuleWatch:
@@ -118,11 +119,10 @@ class Prober:
     def evaluate(
         self, closure: Callable[[], Any], rewind: Rewind, grads: Grads, interrupt: DeferredInterrupt
     ) -> tuple[Any, Grads]:
-        """The loss and gradients at the weights as they now are. `.grad` is left to the caller."""
+        """The loss and gradients at the weights as they now are. The caller clears `.grad`."""
         roster, after = self.watch.roster, self.random_state()
-        roster.clear_grads(roster.params)
         self.weights_moved()
-        undo = self.watch.guard(closure)
+        self._confirmed, undo = None, self.watch.guard(closure)
         try:
             rewind.random.restore()
             rewind.buffers.restore()
@@ -141,6 +141,11 @@ class Prober:
         self._check_not_overwritten(grads, probe_grads)
         return loss, probe_grads
 
+    def take_versions(self) -> list[int] | None:
+        """The first gradients' version counters, if the last probe has just confirmed them."""
+        confirmed, self._confirmed = self._confirmed, None
+        return confirmed
+
     def weights_moved(self) -> None:
         torch.clear_autocast_cache()
         self.watch.reshard()
@@ -154,7 +159,9 @@ class Prober:
                 for reference, version in self._originals
             )
             self._originals = []
-        elif [grad._version for grad in grads if grad is not None] != self._versions:
+        elif [grad._version for grad in grads if grad is not None] == self._versions:
+            self._confirmed = self._versions
+        else:
             self._reuses_grads = True
             raise RuntimeError(
                 "The closure overwrote its first gradient during the probe, which it had not done "

@@ -5,6 +5,7 @@ from contextlib import AbstractContextManager, nullcontext
 from copy import deepcopy
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from acss.optimizer import FusedOptimizer
@@ -26,7 +27,8 @@ class BatchRecorder:
     def record(self, batch: Any) -> None:
         """Call just before the forward pass on a micro-batch."""
         if not self._has_begun:
-            self._has_begun, self._rewind = True, self.optimizer._rewind_if_due()
+            self._rewind = self.optimizer._rewind_if_due(self.optimizer._current_roster())
+            self._has_begun = True
         if self._rewind is not None:
             # A copy, since training steps pop keys from their batch and edit it in place.
             self._batches.append((self.optimizer._prober.random_state(), deepcopy(batch)))
@@ -34,6 +36,7 @@ class BatchRecorder:
     def add_loss(self, loss: Tensor) -> None:
         self.loss = loss if self.loss is None else self.loss + loss
 
+    @torch._disable_dynamo
     def measure(
         self,
         run: Callable[[Any], Tensor | None],

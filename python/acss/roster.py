@@ -2,11 +2,10 @@
 
 from collections.abc import Sequence
 from functools import cached_property
-from itertools import chain
-from operator import attrgetter, is_, itemgetter
+from itertools import chain, compress, repeat
+from operator import attrgetter, is_, is_not, itemgetter
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from acss.distributed import Sharding, data_parallel_group, is_dtensor
@@ -71,6 +70,5 @@ class Roster:
             sums = self.sharding.all_reduce(sums, per_tensor=False)
         return bool(sums[-1, 0] == 0)
 
-    def bump_versions(self, grads: Grads) -> None:
-        moved = [param for param, grad in zip(self.params, grads, strict=True) if grad is not None]
-        torch.autograd.graph.increment_version(moved)
+    def having(self, grads: Grads) -> list[Tensor]:
+        return list(compress(self.params, map(is_not, grads, repeat(None))))

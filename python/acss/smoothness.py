@@ -110,6 +110,7 @@ def _measure(
     def evaluate(t: float) -> tuple[float, list[Tensor]]:
         for param, start, move in zip(params, origin, d, strict=True):
             param.copy_(start + t * move)
+        roster.clear_grads(params)
         loss, found = prober.evaluate(closure, rewind, [], interrupt)
         if loss is None:
             raise ValueError("the closure must return the loss")

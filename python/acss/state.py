@@ -1,8 +1,9 @@
 """Keeps `optimizer.state` in the form that the kernels take, whatever was done to it meanwhile."""
 
 from collections import defaultdict
-from collections.abc import Sequence
-from itertools import repeat
+from collections.abc import Iterable, Sequence
+from itertools import islice, repeat
+from operator import is_
 from typing import Any
 
 import torch
@@ -39,13 +40,13 @@ class StateStore:
 
     def fill(self, columns: list[Any], state: State, roster: Roster, used: int) -> None:
         """Looks the tensors up afresh, so that edits to `state` count."""
-        entries = list(map(state.get, roster.params, repeat(_NO_STATE)))
+        entries = _look_up(state, roster.params, repeat(_NO_STATE))
         for column, key in self.rule.keys.items():
             if not used >> column & 1:
                 continue
             if column == STEP and self.hidden_steps:
                 shown = map(dict.get, entries, repeat(key))
-                columns[column] = list(map(self.hidden_steps.get, roster.params, shown))
+                columns[column] = _look_up(self.hidden_steps, roster.params, shown)
             else:
                 tensors = list(map(dict.get, entries, repeat(key)))
                 columns[column] = tensors if column in (STEP, CARRY) else roster.local(tensors)
@@ -134,6 +135,13 @@ class StateStore:
                 )
                 if column == STEP:
                     self.hidden_steps.pop(param, None)
+
+
+def _look_up(table: dict[Tensor, Any], params: list[Tensor], defaults: Iterable[Any]) -> list[Any]:
+    # Hashing a tensor runs Python code, and a table mostly has every parameter, in order.
+    if len(table) == len(params) and all(map(is_, table, params)):
+        return list(table.values())
+    return list(map(table.get, params, defaults)) if table else list(islice(defaults, len(params)))
 
 
 def _local_value(value: Tensor, column: int, param: Any) -> Tensor:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import cached_property, reduce
-from operator import attrgetter, or_
+from operator import or_
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 
 Rates = Sequence[float | Tensor]  # a learning rate for each group
 _NO_RATIO = Ratio()
-_dtype = attrgetter("dtype")
+_bump_versions = torch.autograd.graph.increment_version
 
 
 class Step:
@@ -37,6 +37,7 @@ class Step:
         self.lrs: Rates = [group["lr"] for group in self.groups]
         self.loss = loss
         self.grads = roster.grads()
+        self._moved = roster.having(self.grads)
         self.is_measured = True  # False for the all-zero gradients that only create state
         self.updates_next = True  # False in acss.measure, after which the gradients may change
         self._params = roster.local(roster.params)
@@ -53,10 +54,8 @@ class Step:
     @property
     def device(self) -> torch.device:
         """Where the step's scalars live."""
-        present = (grad for grad in self._local_grads if grad is not None)
-        return t.scalar_device(
-            next(present, self._params[0] if self._params else torch.ones(0)).device
-        )
+        params = self._moved or self._params
+        return t.scalar_device(params[0].device if params else t.CPU)
 
     @property
     def detached_loss(self) -> Any:
@@ -64,7 +63,7 @@ class Step:
 
     @cached_property
     def dtypes(self) -> set[torch.dtype]:
-        return set(map(_dtype, [grad for grad in self._local_grads if grad is not None]))
+        return {grad.dtype for grad in self._local_grads if grad is not None}
 
     def coarsest_dtype(self) -> torch.dtype:
         """bfloat16 or float16 if weights or autocast round to it, and otherwise float32."""
@@ -143,9 +142,9 @@ class Step:
         closure, rewind, interrupt = self._replay
         prober, roster = self._optimizer._prober, self._roster
         self._probe_grads = None
+        roster.clear_grads(roster.params if self.has_probed else self.grads)
         if not self.has_probed:
             self.has_probed = True
-            roster.clear_grads(self.grads)
             self._local_grads = []  # so that each copy frees its original
             try:
                 prober.secure(self.grads, roster.is_sharded)
@@ -160,7 +159,7 @@ class Step:
             launch.grad_scale = torch.tensor(grad_scale, dtype=torch.float64) * unscale
         ops.apply(self._operands(lrs, along_update, True), launch, self._optimizer.backend)
         self._is_displaced = True
-        roster.bump_versions(self.grads)
+        _bump_versions(self._moved)
         loss, probe_grads = prober.evaluate(closure, rewind, self.grads, interrupt)
         self._probe_grads = roster.local(probe_grads)
         return loss.detach() if isinstance(loss, Tensor) else loss
@@ -194,7 +193,7 @@ class Step:
         else:
             ops.apply(operands, launch, optimizer.backend)
         self._is_displaced = False
-        self._roster.bump_versions(self.grads)
+        _bump_versions(self._moved)
         return None if optimizer._stats.review_step() else sums
 
     def update_unchecked(self) -> None:
@@ -202,7 +201,7 @@ class Step:
         optimizer = self._optimizer
         launch = Launch(optimizer.update_rule.index, stats=optimizer._stats.values)
         ops.apply(self._operands(None, True, False), launch, optimizer.backend)
-        self._roster.bump_versions(self.grads)
+        _bump_versions(self._moved)
 
     def finish(self) -> None:
         """Undoes whatever is left of a probe, also after an exception."""
@@ -210,7 +209,7 @@ class Step:
         if self._is_displaced:
             launch = Launch(SGD.index, t.RESTORE, from_saved=True)
             ops.apply(self._operands([0.0] * len(self.lrs), False, True), launch, optimizer.backend)
-            self._roster.bump_versions(self.grads)
+            _bump_versions(self._moved)
         if self.has_probed:
             assert optimizer.step_size is not None
             self._roster.set_grads(self.grads)
@@ -221,6 +220,7 @@ class Step:
 
     def _report_overflow(self, overflow: Tensor) -> None:
         """GradScaler looks only at g, so an overflow in g′ is copied there for it to back off."""
+        self._optimizer._prober.take_versions()  # which this outdates
         stats = self._optimizer._stats.values
         stats[t.SKIPPED] += overflow.to(stats.device)
         for grad in map(local_part, self.grads):

@@ -17,7 +17,7 @@ bool check(int64_t rule, int64_t dtype, int64_t size, uint64_t& hash) {
   const auto filled = [&](Real value) { return std::vector<Raw>(size + 1, Storage::narrow(value)); };
   auto w = filled(1), g = filled(1), probe_g = filled(0.5), saved = filled(0);
   auto s0 = filled(0), s1 = filled(0), s2 = filled(0);
-  std::vector<int16_t> low(size + 1);
+  std::vector<Raw> low(size + 1);
   float step = 0;
   Real carry = 1;
   std::vector<Row> rows{{{w.data(), g.data(), probe_g.data(), saved.data(), Storage::kHasLowBits ? low.data() : nullptr,
