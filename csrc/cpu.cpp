@@ -16,7 +16,6 @@ namespace {
 constexpr int64_t kRowCost = 256;            // a row's fixed cost, in elements
 constexpr int64_t kWorkPerThread = 16384;    // less than this does not repay waking a thread
 constexpr int64_t kStreamingElements = 1 << 21;
-constexpr int kPartsPerThread = 16;
 
 std::vector<const CpuLoops*> supported_loops() {
   std::vector<const CpuLoops*> loops;
@@ -109,35 +108,23 @@ void run_on_cpu(Launch launch, const std::vector<Group>& groups, std::vector<Row
   launch.row_count = int64_t(rows.size());
   const CpuJob job{&launch, groups.data(), rows.data(), counters.data(), cost > kStreamingElements};
   const CpuLoops& loops = *active_loops.load();
-  threads = std::max(threads, 1);
-  const int parts = int(std::clamp<int64_t>(cost / kWorkPerThread, 1, job.streaming ? threads * kPartsPerThread : threads));
+  const int parts = int(std::clamp<int64_t>(cost / kWorkPerThread, 1, std::max(threads, 1)));
   const std::vector<int64_t> starts = split(rows, cost, chunks, parts);
 
   // The team is torch's size even when there are fewer parts: resizing it respawns threads.
 #pragma omp parallel num_threads(parts > 1 ? threads : 1)
   {
     [[maybe_unused]] const FlushDenormals flush;
-    // A small job's parts stay with the cores that have them in cache. A large job's go to whichever
-    // core is free, and its sums run backwards, to start and end where the other sweeps end and start.
-    const auto sweep = [&](auto loop, bool backwards) {
-      if (job.streaming) {
-#pragma omp for schedule(dynamic) nowait
-        for (int i = 0; i < parts; ++i) {
-          const int part = backwards ? parts - 1 - i : i;
-          loop(job, starts[part], starts[part + 1]);
-        }
-      } else {
-#pragma omp for schedule(static, 1) nowait
-        for (int part = 0; part < parts; ++part) loop(job, starts[part], starts[part + 1]);
-      }
-    };
     if (sums) {
-      sweep(loops.sums, true);
-#pragma omp barrier
+#pragma omp for schedule(static, 1)
+      for (int part = 0; part < parts; ++part) loops.sums(job, starts[part], starts[part + 1]);
 #pragma omp single
       total_sums(launch, rows);
     }
-    if (apply) sweep(loops.apply, false);
+    if (apply) {
+#pragma omp for schedule(static, 1) nowait
+      for (int part = 0; part < parts; ++part) loops.apply(job, starts[part], starts[part + 1]);
+    }
   }
 
   if (!apply || launch.mode != kUpdate) return;

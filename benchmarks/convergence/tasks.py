@@ -4,6 +4,7 @@ import random
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -35,6 +36,15 @@ class _Wrapped(nn.Module):
 
     def forward(self, inputs: Tensor) -> Tensor:
         return self.call(self.inner, inputs)
+
+
+def _quiet_transformers() -> Any:
+    import transformers
+
+    # Every run would report the classifier that it adds.
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    return transformers
 
 
 def _characters(data: Path, length: int) -> tuple[Tensor, Tensor, int]:
@@ -75,17 +85,16 @@ def regression(data: Path) -> Task:
 
 def text_finetune(data: Path) -> Task:
     """MiniLM learns whether the words of a line of Shakespeare have been shuffled."""
-    from transformers import AutoModelForSequenceClassification, AutoTokenizer
-
+    hub = _quiet_transformers()
     name, shuffler = "sentence-transformers/all-MiniLM-L6-v2", random.Random(0)
     lines = [line.lower().split() for line in local_data.shakespeare(data).splitlines()]
     lines = shuffler.sample([words for words in lines if 6 <= len(words) <= 8], 4000)
     texts = [" ".join(shuffler.sample(w, len(w)) if i % 2 else w) for i, w in enumerate(lines)]
     options = {"padding": "max_length", "truncation": True, "max_length": 12}
-    tokens = AutoTokenizer.from_pretrained(name)(texts, return_tensors="pt", **options).input_ids
+    tokens = hub.AutoTokenizer.from_pretrained(name)(texts, return_tensors="pt", **options).input_ids
 
     def make() -> nn.Module:
-        model = AutoModelForSequenceClassification.from_pretrained(name, num_labels=2)
+        model = hub.AutoModelForSequenceClassification.from_pretrained(name, num_labels=2)
         return _Wrapped(model, lambda model, ids: model(ids, attention_mask=ids != 0).logits)
 
     return Task(make, tokens, torch.arange(len(texts)) % 2, 600, 12, 120)
@@ -132,10 +141,10 @@ def softmax_regression(data: Path) -> Task:
 
 
 def image_finetune(data: Path) -> Task:
-    from transformers import AutoModelForImageClassification
+    hub = _quiet_transformers()
 
     def make() -> nn.Module:
-        model = AutoModelForImageClassification.from_pretrained(
+        model = hub.AutoModelForImageClassification.from_pretrained(
             "facebook/dinov2-small", num_labels=10
         )
         del model.dinov2.encoder.layer[4:]  # a third of its depth keeps a run to seconds

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from contextlib import redirect_stdout
 from typing import Any
 
 import torch
@@ -39,7 +40,8 @@ def train(
     """The held-out loss (infinite if it diverged), and samples of an acss optimizer's rate."""
     torch.manual_seed(seed)
     model = task.make_model().train()
-    optimizer = method(list(model.parameters()), lr)
+    with redirect_stdout(None):  # Prodigy announces its options
+        optimizer = method(list(model.parameters()), lr)
     group = optimizer.param_groups[0]
     if is_schedule_free := isinstance(optimizer, AdamWScheduleFree):
         optimizer.train()
