@@ -32,27 +32,23 @@ _increment_versions = torch.autograd.graph.increment_version
 
 
 def _op(schema: str, returns_sums: bool = False) -> Callable[[Callable[..., Any]], None]:
-    def fake(first: Tensors, *args: Any, **kwargs: Any) -> Tensor | None:
-        tensors = [t for a in (first, *args) for t in (a if isinstance(a, list) else [a])]
-        # This also serves as the Meta kernel, where a real tensor would silently go unwritten.
-        if any(type(t) in (Tensor, torch.nn.Parameter) for t in tensors):
-            return function(first, *args, **kwargs)
-        device = scalar_device(first[0].device)
-        shape = (len(first) + 1, 3)
-        return (
-            first[0].new_empty(shape, dtype=torch.float64, device=device) if returns_sums else None
-        )
+    def register(function: Callable[..., Any]) -> None:
+        def fake(first: Tensors, *args: Any, **kwargs: Any) -> Tensor | None:
+            tensors = [t for a in (first, *args) for t in (a if isinstance(a, list) else [a])]
+            # This also serves as the Meta kernel, where a real tensor would silently go unwritten.
+            if any(type(t) in (Tensor, torch.nn.Parameter) for t in tensors):
+                return function(first, *args, **kwargs)
+            if not returns_sums:
+                return None
+            device = scalar_device(first[0].device)
+            return first[0].new_empty((len(first) + 1, 3), dtype=torch.float64, device=device)
 
-    def register(implementation: Callable[..., Any]) -> None:
-        nonlocal function
-        function = implementation
         name = _library.define(f"{schema} -> {'Tensor' if returns_sums else '()'}")
         _library.impl(name, function, "CompositeExplicitAutograd")
         # Not differentiable: results never require grad, though parameters do.
         _library.impl(name, torch.library.fallthrough_kernel, "Autograd")
         torch.library.register_fake(f"acss::{name}", fake, lib=_library)
 
-    function: Callable[..., Any]
     return register
 
 

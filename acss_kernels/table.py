@@ -96,7 +96,7 @@ class Operands:
             if column in (GRAD, PROBE_GRAD):
                 touched = entries[row] is not None
             else:
-                touched = grad is not None and group.used >> column & 1
+                touched = grad is not None and bool(group.used >> column & 1)
             if touched and (column != LOW_BITS or grad.dtype in HALF_DTYPES):
                 yield column, entries[row]
 

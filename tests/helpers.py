@@ -1,8 +1,9 @@
 import copy
 
 import torch
-from oracle import wide
 from torch import nn
+
+from oracle import wide
 
 DTYPES = [torch.float32, torch.float64, torch.bfloat16, torch.float16]
 TOLERANCE = {torch.float64: 1e-10, torch.float32: 1e-4, torch.bfloat16: 3e-2, torch.float16: 3e-2}

@@ -3,10 +3,10 @@ import io
 
 import pytest
 import torch
-from helpers import assert_same, batches, closure_of, handing_over, network, snapshot
-from oracle import CASES
 
 import acss
+from helpers import assert_same, batches, closure_of, handing_over, network, snapshot
+from oracle import CASES
 
 
 def through_a_file(state_dict):

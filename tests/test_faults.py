@@ -4,13 +4,13 @@ import math
 
 import pytest
 import torch
-from helpers import DTYPES, assert_same, handing_over, snapshot
-from oracle import CASES, Oracle, wide
 from torch import nn
 
 import acss
 from acss_kernels import rule_options
 from acss_kernels.native import extension
+from helpers import DTYPES, assert_same, handing_over, snapshot
+from oracle import CASES, Oracle, wide
 
 # With r_max = 1 and no normalising, a probing step is the plain one.
 PROBING = acss.Curvature(r_max=1, normalize=False)

@@ -4,13 +4,13 @@ import sys
 
 import pytest
 import torch
-from helpers import assert_same
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from oracle import Oracle, wide
 
 import acss
 from acss_kernels import backend_for, new_state, rule_options
+from helpers import assert_same
+from oracle import Oracle, wide
 
 ops = torch.ops.acss
 

@@ -11,6 +11,10 @@ import tracemalloc
 import numpy as np
 import pytest
 import torch
+from torch import nn
+
+import acss
+from acss import discovery
 from helpers import (
     assert_same,
     batches,
@@ -22,10 +26,6 @@ from helpers import (
     snapshot,
 )
 from oracle import Oracle
-from torch import nn
-
-import acss
-from acss import discovery
 
 UNCAPPED = acss.Curvature(r_max=1e6)
 X = batches(1)[0]

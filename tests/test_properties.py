@@ -8,7 +8,6 @@ import math
 import numpy as np
 import pytest
 import torch
-from helpers import TOLERANCE
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import (
@@ -18,9 +17,10 @@ from hypothesis.stateful import (
     rule,
     run_state_machine_as_test,
 )
-from oracle import CASES, Oracle
 
 import acss
+from helpers import TOLERANCE
+from oracle import CASES, Oracle
 
 shapes = st.lists(st.integers(0, 7), max_size=4) | st.sampled_from([[8191], [3, 5500]])
 layouts = st.sampled_from(["plain", "reversed", "gaps", "shifted"])

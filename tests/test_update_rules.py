@@ -6,11 +6,11 @@ import pickle
 
 import pytest
 import torch
-from helpers import assert_same, batches, closure_of, loss_of, network, objective, snapshot
-from oracle import CASES, Oracle
 from torch.testing._internal.common_optimizers import optim_db
 
 import acss
+from helpers import assert_same, batches, closure_of, loss_of, network, objective, snapshot
+from oracle import CASES, Oracle
 
 NAMES = sorted({name for name, _ in CASES.values()})
 UNCAPPED = acss.Curvature(r_max=1e4)

@@ -1,4 +1,4 @@
-"""The kernels in plain torch, one tensor at a time, for any device. It reads scalars on the host."""
+"""The kernels in plain torch for any device: one tensor at a time, with scalars on the host."""
 
 import math
 from typing import Any

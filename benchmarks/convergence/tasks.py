@@ -91,7 +91,8 @@ def text_finetune(data: Path) -> Task:
     lines = shuffler.sample([words for words in lines if 6 <= len(words) <= 8], 4000)
     texts = [" ".join(shuffler.sample(w, len(w)) if i % 2 else w) for i, w in enumerate(lines)]
     options = {"padding": "max_length", "truncation": True, "max_length": 12}
-    tokens = hub.AutoTokenizer.from_pretrained(name)(texts, return_tensors="pt", **options).input_ids
+    tokenizer = hub.AutoTokenizer.from_pretrained(name)
+    tokens = tokenizer(texts, return_tensors="pt", **options).input_ids
 
     def make() -> nn.Module:
         model = hub.AutoModelForSequenceClassification.from_pretrained(name, num_labels=2)

@@ -155,7 +155,7 @@ class Case:
         return step
 
     def peer(self, mode: str, wrapper: type[peers.EagerAcss] = peers.ForeachAcss) -> Timed:
-        """Stock PyTorch's version. AutoLR's peer is the plain optimizer, and Polyak's normalizes."""
+        """Stock PyTorch's version. AutoLR's peer is the plain optimizer; Polyak's normalizes."""
         name, options, _ = OPTIMIZERS[self.optimizer]
         probes = (
             self.step_size in ("Curvature", "StronglyAdapted") and self.interface != "checkpoint"

@@ -67,9 +67,7 @@ class Loader:
         saved_groups = [dict(group) for group in state_dict["param_groups"]]
         sizes = [[len(g["params"]) for g in gs] for gs in (saved_groups, optimizer.param_groups)]
         if sizes[0] != sizes[1]:
-            raise ValueError(
-                f"state_dict has parameter groups of sizes {sizes[0]}; the optimizer's are {sizes[1]}"
-            )
+            raise ValueError(f"state_dict has parameter groups of sizes {sizes[0]}, not {sizes[1]}")
         self._entry = _checked_entry(saved_groups[0].pop(KEY, None))
         for saved, live in zip(saved_groups, optimizer.param_groups, strict=True):
             # Older checkpoints, and other classes' (Adam's for AdamW), lack some options.
@@ -94,7 +92,8 @@ class Loader:
             required = [rule.keys[STATE0]]
         if missing := [key for key in required if key not in entry]:
             raise ValueError(
-                f"state_dict's state for parameter {index} lacks {missing}: is it another optimizer's?"
+                f"state_dict's state for parameter {index} lacks {missing}: "
+                "is it another optimizer's?"
             )
         return dict(entry)
 

@@ -1,4 +1,4 @@
-"""The optimizer classes. Each inherits its namesake's arguments and checks, and none of its step."""
+"""The optimizer classes. Each inherits its namesake's arguments and checks, but not its step."""
 
 import torch
 

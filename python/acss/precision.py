@@ -27,7 +27,8 @@ def autocast_dtype(
 
 
 def _dtype_in_graph(loss: Any) -> torch.dtype | None:
-    nodes, seen = [getattr(loss, "grad_fn", None)], set()
+    nodes = [getattr(loss, "grad_fn", None)]
+    seen: set[Any] = set()
     while nodes and len(seen) < _GRAPH_NODES:
         if (node := nodes.pop()) is not None and node not in seen:
             seen.add(node)

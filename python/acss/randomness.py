@@ -57,7 +57,7 @@ def _numpy_twister(generator: np.random.MT19937) -> _Twister:
 
 
 def _numpy_state() -> Any:
-    generator = np.random.get_bit_generator()
+    generator = np.random.get_bit_generator()  # type: ignore[attr-defined]
     if type(generator) is not np.random.MT19937:
         return _get_numpy_state()
     return _numpy_twister(generator).state(_numpy_has_spare)

@@ -120,10 +120,10 @@ def _measure(
     with DeferredInterrupt(True) as interrupt:
         try:
             (loss, g), squared, slopes = evaluate(0), _dot(d, d), []
-            for point in range(1, path_points + 1):
-                next_loss, there = evaluate(point / path_points)
+            for index in range(1, path_points + 1):
+                next_loss, there = evaluate(index / path_points)
                 change = [after - before for before, after in zip(g, there, strict=True)]
-                slopes.append(_dot(change, d) * path_points / point)
+                slopes.append(_dot(change, d) * path_points / index)
         finally:
             for param, weight in zip(params, weights, strict=True):
                 param.copy_(weight)

@@ -1,6 +1,6 @@
 """The kernel that updates, probes or restores: csrc/step.h in Triton, a program per chunk."""
 
-from typing import Any
+from typing import Any, TypeAlias
 
 import triton
 import triton.language as tl
@@ -17,7 +17,7 @@ from acss_kernels.backends.triton.storage import (
     widen,
 )
 
-T = tl.tensor
+T: TypeAlias = tl.tensor
 RESTORE = tl.constexpr(table.RESTORE)
 GRAD_NORM, GRAD_CHANGE, RATIO, LR, CAPPED, SKIPPED, STREAK = map(tl.constexpr, range(table.STATS))
 

@@ -4,14 +4,14 @@
 the direction per unit of lr, then the three state slots.
 """
 
-from typing import Any
+from typing import Any, TypeAlias
 
 import triton
 import triton.language as tl
 
 from acss_kernels.backends.triton.image import real_at
 
-T = tl.tensor
+T: TypeAlias = tl.tensor
 
 
 @triton.jit

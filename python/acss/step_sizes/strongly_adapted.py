@@ -124,6 +124,6 @@ def _solve(product: Callable[[float], float], start: float, rtol: float) -> floa
             previous = x, y
         rate *= math.exp(move)
         # A secant can creep along one side of a bracket, so late trials alternate with bisection.
-        if 0 < short and long < math.inf and (not short < rate < long or (trial > 6 and trial % 2)):
+        if short > 0 and long < math.inf and (not short < rate < long or (trial > 6 and trial % 2)):
             rate = math.sqrt(short) * math.sqrt(long)
     return start if long == math.inf else short
