@@ -5,6 +5,7 @@ import math
 
 import numpy as np
 import torch
+from scipy.optimize import brentq
 
 # Each case: the class's name and its options. A new update rule adds a row here.
 CASES = {
@@ -120,6 +121,8 @@ class Oracle:
             rate = min(
                 rule.max_step, rule.gamma * max(loss(self.weights) - rule.f_star, 0) / size**2
             )
+        elif kind == "StronglyAdapted":
+            rate = self._pointwise_rate(filled, evaluate)
         for i, (g, scale) in enumerate(zip(grads, scales, strict=True)):
             if g is not None:
                 options = self.options[i] if rate is None else self.options[i] | {"lr": rate}
@@ -127,6 +130,15 @@ class Oracle:
                     self.name, options, self.weights[i], scale * g, self.states[i]
                 )
         self.steps += 1
+
+    def _pointwise_rate(self, grads, evaluate):
+        def excess(rate):
+            there = evaluate([w - rate * g for w, g in zip(self.weights, grads, strict=True)])
+            changes = [g if h is None else g - h for g, h in zip(grads, there, strict=True)]
+            return norm(changes) - norm(grads) / 2
+
+        long = next(2.0**power for power in range(-10, 20) if excess(2.0**power) > 0)
+        return brentq(excess, long / 2, long, xtol=1e-14)
 
     def _curvature_scales(self, grads, evaluate, clipping):
         rule, lr = self.step_size, max(options["lr"] for options in self.options)

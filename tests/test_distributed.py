@@ -1,0 +1,251 @@
+"""Each distributed set-up must end where the one-process oracle does."""
+
+import copy
+from contextlib import nullcontext
+from functools import partial
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from torch import nn
+from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict, set_state_dict
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
+from torch.distributed.optim import ZeroRedundancyOptimizer
+from torch.distributed.tensor import DTensor, Replicate, Shard
+from torch.distributed.tensor import parallel as tp
+from torch.nn.parallel import DistributedDataParallel
+
+import acss
+from helpers import assert_same, batches, closure_of, loss_of
+from ranks import on_ranks
+from stacks import RULES, STEPS, TOLERANCE, optimizer_for, oracle_after
+
+DATA = batches(STEPS, rows=16)
+
+
+def network():
+    """Its last layer has two rows, so two of four ranks get an empty shard."""
+    torch.manual_seed(0)
+    layers = nn.Linear(5, 8), nn.Tanh(), nn.Linear(8, 8), nn.LayerNorm(8), nn.Linear(8, 2)
+    return nn.Sequential(*layers).double()
+
+
+def mesh(**sizes):
+    return init_device_mesh("cpu", tuple(sizes.values()), mesh_dim_names=tuple(sizes))
+
+
+def own_rows(x, parts=None):
+    """With fewer parts than ranks, neighbouring ranks see the same rows."""
+    parts = parts or dist.get_world_size()
+    return x.chunk(parts)[dist.get_rank() * parts // dist.get_world_size()]
+
+
+def whole(model):
+    if hasattr(model, "reshard"):
+        model.reshard()
+    return [p.full_tensor() if isinstance(p, DTensor) else p for p in model.parameters()]
+
+
+def train(rule, model, parts=None, data=DATA, optimizer=None):
+    optimizer = optimizer or optimizer_for(rule, model.parameters())
+    for x in data:
+        optimizer.zero_grad()
+        optimizer.step(closure_of(model, own_rows(x, parts)))
+    return optimizer
+
+
+def assert_right(rule, model, reference=None, **options):
+    oracle_after(rule, reference or network(), DATA, **options).assert_matches(
+        whole(model), TOLERANCE
+    )
+
+
+def sharded(model, device_mesh=None, **options):
+    device_mesh = device_mesh or mesh(dp=dist.get_world_size())
+    fully_shard(model[0], mesh=device_mesh, **options)
+    return fully_shard(model, mesh=device_mesh, **options)
+
+
+def tensor_parallel(device_mesh):
+    plan = {"0": tp.ColwiseParallel(), "2": tp.RowwiseParallel()}
+    return tp.parallelize_module(network(), device_mesh, plan)
+
+
+def ddp(rule):
+    train(rule, model := DistributedDataParallel(network()))
+    assert_right(rule, model)
+
+
+def ddp_with_bucket_views_unused_parameters_and_no_sync(rule):
+    reference = network()
+    reference[2].unused = nn.Parameter(torch.ones(3, dtype=torch.float64))
+    model = DistributedDataParallel(
+        copy.deepcopy(reference), gradient_as_bucket_view=True, find_unused_parameters=True
+    )
+    optimizer = optimizer_for(rule, model.parameters())
+
+    def closure(x):
+        optimizer.zero_grad()
+        total = 0
+        for context, part in zip((model.no_sync, nullcontext), own_rows(x).chunk(2), strict=True):
+            with context():
+                (loss := loss_of(model, part) / 2).backward()
+            total += loss.detach()
+        return total
+
+    for x in DATA:
+        optimizer.step(partial(closure, x))
+    assert_right(rule, model, reference)
+
+
+def fsdp2(rule):
+    train(rule, model := sharded(network()))
+    assert_right(rule, model)
+
+
+def fsdp2_that_stays_gathered_with_measure(rule):
+    model = sharded(network(), reshard_after_forward=False)
+    optimizer = optimizer_for(rule, model.parameters())
+    model.set_reshard_after_backward(False)
+    for x in DATA:
+        optimizer.zero_grad()
+        acss.measure(optimizer, closure_of(model, own_rows(x)))
+        optimizer.step()
+        for module in (model, model[0]):
+            module.reshard()
+    assert_right(rule, model)
+
+
+def tensor_parallelism_beside_plain_parameters(rule):
+    train(rule, model := tensor_parallel(mesh(tp=dist.get_world_size())), parts=1)
+    assert_right(rule, model)
+
+
+def sequence_parallelism_with_partial_gradients(rule):
+    plan = {
+        "0": tp.ColwiseParallel(),
+        "2": tp.RowwiseParallel(output_layouts=Shard(0)),
+        "3": tp.SequenceParallel(sequence_dim=0),
+        "4": tp.ColwiseParallel(input_layouts=Shard(0), output_layouts=Replicate()),
+    }
+    model = tp.parallelize_module(network(), mesh(tp=dist.get_world_size()), plan)
+    train(rule, model, parts=1)
+    assert model[3].weight.grad.placements[0].is_partial()
+    assert_right(rule, model)
+
+
+def hsdp(rule):
+    train(rule, model := sharded(network(), mesh(replicas=2, shards=2)))
+    assert_right(rule, model)
+
+
+def fsdp2_over_tensor_parallelism(rule):
+    both = mesh(dp=2, tp=2)
+    train(rule, model := sharded(tensor_parallel(both["tp"]), both["dp"]), parts=2)
+    assert_right(rule, model)
+
+
+def collectives_per_step():
+    for model, expected in ((DistributedDataParallel(network()), []), (sharded(network()), [3])):
+        optimizer = train("Curvature", model, data=DATA[:2])
+        with mock.patch.object(dist, "all_reduce", wraps=dist.all_reduce) as all_reduce:
+            train("Curvature", model, data=DATA[2:3], optimizer=optimizer)
+        assert [call.args[0].numel() for call in all_reduce.call_args_list] == expected
+
+
+def one_ranks_overflow_skips_every_rank():
+    model = sharded(network())
+    optimizer, before = optimizer_for("Curvature", model.parameters()), whole(model)
+
+    def closure():
+        loss_of(model, own_rows(DATA[0])).backward()
+        if optimizer.probing and dist.get_rank() == 1:
+            model[0].weight.grad.to_local().fill_(torch.inf)
+
+    optimizer.step(closure)
+    assert optimizer.stats.skipped == 1
+    assert_same(whole(model), before)
+
+
+def bfloat16_shards_keep_their_low_bits():
+    model = sharded(network().bfloat16())
+    optimizer = acss.SGD(model.parameters(), lr=1e-4, step_size=acss.Clipped(1e9))
+    for param in model.parameters():
+        param.grad = torch.ones_like(param)
+    for _ in range(1000):
+        optimizer.step()
+    assert_same(model[3].weight.full_tensor(), torch.full((8,), 0.9).bfloat16())
+
+
+def refusals():
+    model = DistributedDataParallel(network())
+    with pytest.raises(NotImplementedError, match="ZeroRedundancyOptimizer"):
+        ZeroRedundancyOptimizer(model.parameters(), acss.AdamW)
+    plain = ZeroRedundancyOptimizer(
+        model.parameters(), acss.AdamW, step_size=None, **RULES["None"][1]
+    )
+    train("None", model, optimizer=plain)
+    assert_right("None", model)
+    for keeps_params in (False, True):
+        model = FullyShardedDataParallel(
+            network(), device_id=torch.device("cpu"), use_orig_params=keeps_params
+        )
+        with pytest.raises(NotImplementedError, match="FSDP1"):
+            train("Curvature", model)
+
+
+def checkpoint_of(model, optimizer, options):
+    parts = get_state_dict(model, optimizer, options=options)
+    return dict(zip(("model_state_dict", "optim_state_dict"), parts, strict=True))
+
+
+def save(rule, folder, flatten):
+    optimizer = train(rule, model := sharded(network()), data=DATA[:4])
+    options = StateDictOptions(flatten_optimizer_state_dict=flatten)
+    dcp.save(checkpoint_of(model, optimizer, options), checkpoint_id=folder / f"{rule}-{flatten}")
+
+
+def resume(rule, folder, flatten):
+    optimizer = optimizer_for(rule, (model := sharded(network())).parameters())
+    options = StateDictOptions(flatten_optimizer_state_dict=flatten)
+    checkpoint = checkpoint_of(model, optimizer, options)
+    dcp.load(checkpoint, checkpoint_id=folder / f"{rule}-{flatten}")
+    set_state_dict(model, optimizer, **checkpoint, options=options)
+    train(rule, model, data=DATA[4:], optimizer=optimizer)
+    assert_right(rule, model)
+
+
+def for_every_rule(*scenarios):
+    return [partial(scenario, rule) for scenario in scenarios for rule in RULES]
+
+
+def test_two_ranks():
+    scenarios = for_every_rule(
+        ddp,
+        ddp_with_bucket_views_unused_parameters_and_no_sync,
+        fsdp2_that_stays_gathered_with_measure,
+        tensor_parallelism_beside_plain_parameters,
+        sequence_parallelism_with_partial_gradients,
+    )
+    scenarios += [collectives_per_step, one_ranks_overflow_skips_every_rank, refusals]
+    on_ranks(2, [*scenarios, bfloat16_shards_keep_their_low_bits])
+
+
+def test_four_ranks_then_a_resume_on_two(tmp_path):
+    saves, resumes = (
+        [partial(action, folder=tmp_path, flatten=flatten) for flatten in (False, True)]
+        for action in (save, resume)
+    )
+    on_ranks(4, for_every_rule(fsdp2, hsdp, fsdp2_over_tensor_parallelism, *saves))
+    on_ranks(2, for_every_rule(*resumes))
+
+
+def test_deepspeed_is_refused():
+    """DeepSpeed's ZeRO steps the client optimizer from its own modules, on its partitions."""
+    optimizer = acss.AdamW(network().parameters(), step_size=acss.Normalized())
+    caller = {"__name__": "deepspeed.runtime.zero.stage_1_and_2", "optimizer": optimizer}
+    with pytest.raises(NotImplementedError, match="DeepSpeed"):
+        exec("optimizer.step()", caller)

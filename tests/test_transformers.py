@@ -1,0 +1,125 @@
+import copy
+from functools import partial
+
+import pytest
+import torch
+import transformers
+from torch import nn
+
+import acss
+from acss.transformers import Trainer
+from helpers import batches, loss_of, network
+from ranks import on_ranks
+from stacks import RULES, STEPS, TOLERANCE, in_thirds, optimizer_for, oracle_after
+
+DATA = batches(STEPS)
+
+
+class Model(nn.Module):
+    """Like a language model's, its loss is a sum over the labelled items of the whole step."""
+
+    def __init__(self, net):
+        super().__init__()
+        self.net = net
+
+    def forward(self, x, labels, num_items_in_batch=None, **kwargs):
+        dtype = self.net[0].weight.dtype
+        return {"loss": loss_of(self.net, x.to(dtype)) * len(labels) / num_items_in_batch}
+
+
+class OracleSeeds(transformers.TrainerCallback):
+    def on_step_begin(self, args, state, control, **kwargs):
+        torch.manual_seed(state.global_step)
+
+
+def trainer_for(rule, net, folder, trainer_class=Trainer, rows=4, **options):
+    defaults = {
+        "per_device_train_batch_size": rows,
+        "gradient_accumulation_steps": 3,
+        "num_train_epochs": 1,
+        "lr_scheduler_type": "constant",
+        "max_grad_norm": 0,
+        "save_strategy": "no",
+        "train_sampling_strategy": "sequential",
+    }
+    quiet = {"use_cpu": True, "report_to": "none", "disable_tqdm": True}
+    model = Model(copy.deepcopy(net))
+    return trainer_class(
+        model,
+        transformers.TrainingArguments(folder, **defaults | quiet | options),
+        train_dataset=[{"x": row, "labels": torch.tensor([0])} for row in DATA.flatten(0, 1)],
+        optimizers=(optimizer_for(rule, model.parameters()), None),
+        callbacks=[OracleSeeds()],
+    )
+
+
+@pytest.mark.parametrize("rule", RULES)
+def test_accumulation_and_resuming(rule, tmp_path):
+    oracle = oracle_after(rule, net := network(), DATA, in_thirds)
+    for checkpoint in (None, str(tmp_path / "checkpoint-5")):
+        trainer = trainer_for(rule, net, tmp_path, save_strategy="steps", save_steps=5)
+        trainer.train(resume_from_checkpoint=checkpoint)
+        oracle.assert_matches(trainer.model.parameters(), TOLERANCE)
+        assert trainer.model.net[1].num_batches_tracked == 3 * STEPS
+
+
+@pytest.mark.parametrize("rule", ["Curvature", "None", "AutoLR"])
+def test_clipping(rule, tmp_path):
+    trainer = trainer_for(rule, net := network(), tmp_path, max_grad_norm=0.1)
+    trainer.train()
+    oracle = oracle_after(rule, net, DATA, in_thirds, clip=0.1)
+    oracle.assert_matches(trainer.model.parameters(), TOLERANCE)
+
+
+def test_logs_show_the_real_loss_once_with_the_ratio_and_the_rate(tmp_path):
+    trainer = trainer_for("Curvature", net := network(), tmp_path, logging_steps=1)
+    trainer.train()
+    logs = trainer.state.log_history[:-1]
+    ratios = oracle_after("Curvature", net, DATA, in_thirds).ratios
+    assert [log["acss/ratio"] for log in logs] == pytest.approx(ratios)
+    assert [log["acss/lr"] for log in logs] == [1e-3] * STEPS
+    torch.manual_seed(0)
+    assert logs[0]["loss"] == pytest.approx(in_thirds(net, DATA[0]).item())
+
+
+def test_mixed_precision(tmp_path):
+    net = network(dropout=0, batch_norm=False).float()
+    trainer = trainer_for("Curvature", net, tmp_path, bf16=True, logging_steps=1)
+    trainer.train()
+    ratios = [log["acss/ratio"] for log in trainer.state.log_history[:-1]]
+    assert ratios == pytest.approx(oracle_after("Curvature", net, DATA).ratios, rel=0.25)
+
+
+@pytest.mark.parametrize("rule", RULES)
+def test_the_stock_trainer_is_right_or_names_ours(rule, tmp_path):
+    trainer = trainer_for(rule, net := network(), tmp_path, transformers.Trainer)
+    if rule in ("None", "Normalized", "Clipped"):
+        trainer.train()
+        oracle = oracle_after(rule, net, DATA, in_thirds)
+        oracle.assert_matches(trainer.model.parameters(), TOLERANCE)
+    else:
+        with pytest.raises(RuntimeError, match=r"acss\.transformers\.Trainer"):
+            trainer.train()
+
+
+def test_the_default_optimizer_follows_the_arguments(tmp_path):
+    options = {"learning_rate": 0.3, "weight_decay": 0.2, "adam_beta2": 0.9, "use_cpu": True}
+    arguments = transformers.TrainingArguments(tmp_path, **options)
+    optimizer = Trainer(Model(network()), arguments, step_size=acss.AutoLR()).create_optimizer()
+    assert type(optimizer) is acss.AdamW and optimizer.step_size == acss.AutoLR()
+    found = [(g["lr"], g["betas"], g["weight_decay"]) for g in optimizer.param_groups]
+    assert found == [(0.3, (0.9, 0.9), 0.2), (0.3, (0.9, 0.9), 0)]
+
+
+def train_on_a_rank(folder):
+    for rule in RULES:
+        torch.manual_seed(0)
+        net = network(dropout=0, batch_norm=False)
+        trainer = trainer_for(rule, net, folder, rows=2, ddp_backend="gloo")
+        trainer.train()
+        assert isinstance(trainer.model_wrapped, nn.parallel.DistributedDataParallel)
+        oracle_after(rule, net, DATA).assert_matches(trainer.model.parameters(), TOLERANCE)
+
+
+def test_two_processes(tmp_path):
+    on_ranks(2, [partial(train_on_a_rank, tmp_path)])
