@@ -121,6 +121,7 @@ class Launch:
     grad_scale: Tensor | None = None
     lr_scale: Tensor | None = None
     stats: Tensor | None = None
+    max_norm: float = 0.0  # clips g as clip_grad_norm_ does, and needs sums; 0: no clipping
 
     @property
     def written(self) -> int:

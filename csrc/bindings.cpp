@@ -18,10 +18,10 @@ using namespace acss;
 namespace {
 
 Launch make_launch(int64_t rule, int64_t mode, bool from_saved, bool paired, bool per_tensor, bool normalize,
-                   double r_max, uintptr_t sums, int64_t total_row, uintptr_t grad_scale, uintptr_t lr_scale,
-                   uintptr_t stats) {
-  return {rule, mode, from_saved, paired, per_tensor, normalize, r_max, reinterpret_cast<Sums*>(sums), total_row,
-          reinterpret_cast<double*>(grad_scale), reinterpret_cast<double*>(lr_scale),
+                   double r_max, double max_norm, uintptr_t sums, int64_t total_row, uintptr_t grad_scale,
+                   uintptr_t lr_scale, uintptr_t stats) {
+  return {rule, mode, from_saved, paired, per_tensor, normalize, r_max, max_norm, reinterpret_cast<Sums*>(sums),
+          total_row, reinterpret_cast<double*>(grad_scale), reinterpret_cast<double*>(lr_scale),
           reinterpret_cast<double*>(stats), nullptr, 0, 0};
 }
 
@@ -32,7 +32,7 @@ py::dict image_layout() {
   FIELD(Launch, mode), FIELD(Launch, from_saved), FIELD(Launch, paired), FIELD(Launch, per_tensor);
   FIELD(Launch, normalize), FIELD(Launch, r_max), FIELD(Launch, sums), FIELD(Launch, total_row);
   FIELD(Launch, grad_scale), FIELD(Launch, lr_scale), FIELD(Launch, stats), FIELD(Launch, partials);
-  FIELD(Launch, row_count), FIELD(Launch, group_count);
+  FIELD(Launch, max_norm), FIELD(Launch, row_count), FIELD(Launch, group_count);
   FIELD(Group, lr), FIELD(Group, sign), FIELD(Group, decay), FIELD(Group, decoupled), FIELD(Group, option);
   FIELD(Group, lr_factor), FIELD(Group, lr_factor_dtype);
   FIELD(Row, size), FIELD(Row, first_chunk), FIELD(Row, group), FIELD(Row, index), FIELD(Row, aligned);

@@ -77,7 +77,7 @@ __device__ __forceinline__ void store(void* data, int64_t at, const Pack<T, kSiz
   T* address = static_cast<T*>(data) + at;
   __builtin_assume(__isGlobal(address));
   if constexpr (kSize == 1) *address = pack.at[0];
-  else *reinterpret_cast<uint4*>(address) = bit_cast<uint4>(pack);
+  else __stwb(reinterpret_cast<uint4*>(address), bit_cast<uint4>(pack));  // nvcc splits an assignment
 }
 
 template <int kValue>
@@ -239,8 +239,8 @@ __device__ __forceinline__ void apply_chunks(const Image& image, int64_t first_c
   }
 }
 
-// Three resident blocks allow 80 registers a thread, with 768 threads' loads in flight.
-#define ACSS_KERNEL __global__ void __launch_bounds__(kThreads, 3)
+// Two resident blocks allow 128 registers a thread. With the 80 that three allow, some rules spill.
+#define ACSS_KERNEL __global__ void __launch_bounds__(kThreads, 2)
 
 template <class Storage>
 ACSS_KERNEL sums_kernel(int64_t* words, int64_t first_chunk, int64_t end_chunk) {

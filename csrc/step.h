@@ -52,6 +52,11 @@ ACSS_INLINE bool skips(const Launch& launch) {
 
 ACSS_INLINE double gradient_gain(const Launch& launch, const Row& row) {
   double gain = launch.grad_scale ? *launch.grad_scale : 1;
+  if (launch.max_norm != 0) {
+    // The 1e-6 is clip_grad_norm_'s.
+    const double allowed = launch.max_norm / (root(launch.sums[launch.total_row].a) + 1e-6);
+    gain *= allowed < 1 ? allowed : 1;
+  }
   if (launch.r_max == 0) return gain;
   const Sums& sums = launch.sums[launch.per_tensor ? row.index : launch.total_row];
   gain *= capped_ratio(sums.a, sums.b, launch.r_max);

@@ -55,6 +55,7 @@ struct Launch {
   int64_t per_tensor;
   int64_t normalize;
   double r_max;        // 0: no ratio
+  double max_norm;     // 0: no clipping
   Sums* sums;          // a row per tensor, then their total; null: never skip
   int64_t total_row;
   const double* grad_scale;  // optional factors; a non-finite one skips the step

@@ -48,7 +48,8 @@ def objective(model, loss, seed=0):
     def value(weights):
         for param, weight in zip(model.parameters(), weights, strict=True):
             param.data, param.grad = torch.tensor(weight, device=param.device), None
-        torch.manual_seed(seed)
+        # torch.manual_seed takes milliseconds where there is no GPU: it queues a call for one.
+        (torch if param.is_cuda else torch.default_generator).manual_seed(seed)
         return loss(model)
 
     def gradient(weights):

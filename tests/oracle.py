@@ -89,6 +89,7 @@ class Oracle:
         self.name, self.step_size = name, step_size
         self.weights, self.options, self.states = [], [], []
         self.steps, self.curvatures, self.ratios = 0, None, []
+        self.rate, self.trend, self.clipped_to = 1e-6, [], math.inf  # AutoLR's
         self.add(params)
 
     def add(self, params, **options):
@@ -123,6 +124,8 @@ class Oracle:
             )
         elif kind == "StronglyAdapted":
             rate = self._pointwise_rate(filled, evaluate)
+        elif kind == "AutoLR":
+            rate = self._auto_rate(filled, evaluate, loss(self.weights), clipping)
         for i, (g, scale) in enumerate(zip(grads, scales, strict=True)):
             if g is not None:
                 options = self.options[i] if rate is None else self.options[i] | {"lr": rate}
@@ -130,6 +133,36 @@ class Oracle:
                     self.name, options, self.weights[i], scale * g, self.states[i]
                 )
         self.steps += 1
+
+    def _auto_rate(self, grads, evaluate, loss, clipping):
+        """AutoLR in its first 20 steps, without spikes."""
+        if len(self.trend) >= 4 and self.steps % 3:
+            return self.rate
+        size, triples = norm(grads), zip(self.options, self.weights, self.states, strict=True)
+        scale = min(1, self.clipped_to / size)
+        if clipping < 0.999:
+            self.clipped_to = clipping * size
+        probed = [
+            updated(self.name, options | {"lr": self.rate}, w, scale * g, dict(state))
+            for (options, w, state), g in zip(triples, grads, strict=True)
+        ]
+        changes = [g if h is None else g - h for g, h in zip(grads, evaluate(probed), strict=True)]
+        cosine = sum((g * d).sum() for g, d in zip(grads, changes, strict=True))
+        aim = np.interp(cosine / size / norm(changes), [1 / 6, 1 / 2], [0.18, 0.75])
+        point = np.array([loss, math.log(size)])
+        if not self.trend and aim * size / norm(changes) > 3:
+            self.rate *= 3
+            return self.rate
+        self.trend.append(0.7 * self.trend[-1] + 0.3 * point if self.trend else point)
+        losses, log_norms = np.array(self.trend).T
+        growth = math.exp(log_norms[-1] - log_norms[losses.argmin() :].min())
+        rise = np.clip((growth / 1.25) ** 2, 1, 5)
+        factor = aim / rise * size / norm(changes)
+        if len(self.trend) > 4:
+            weight = 5 / (len(self.trend) + 5) * (1 if factor > 1 else 0.6 * rise**2)
+            factor = max(factor ** min(1, weight), 1 / 3)
+        self.rate *= min(factor, 3)
+        return self.rate
 
     def _pointwise_rate(self, grads, evaluate):
         def excess(rate):

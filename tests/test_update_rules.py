@@ -6,7 +6,6 @@ import pickle
 
 import pytest
 import torch
-from torch.testing._internal.common_optimizers import optim_db
 
 import acss
 from helpers import assert_same, batches, closure_of, loss_of, network, objective, snapshot
@@ -82,6 +81,9 @@ def test_stats_are_a_snapshot(target):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.complex128])
 @pytest.mark.parametrize("name", NAMES)
 def test_plain_rule_on_pytorchs_own_inputs(target, name, dtype):
+    pytest.importorskip("expecttest")  # which PyTorch's test helpers import
+    from torch.testing._internal.common_optimizers import optim_db
+
     (info,) = [info for info in optim_db if info.optim_cls.__name__ == name]
     inputs = info.optim_inputs_func(device=target.device, dtype=dtype)
     assert len(inputs) >= 4

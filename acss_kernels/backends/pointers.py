@@ -34,6 +34,7 @@ def native_launch(launch: Launch) -> Any:
     r_max, normalize, per_tensor = launch.ratio
     return extension.Launch(
         *(launch.rule, launch.mode, launch.from_saved, launch.paired, per_tensor, normalize, r_max),
+        launch.max_norm,
         0 if sums is None else sums.data_ptr(),
         0 if sums is None else sums.shape[0] - 1,
         0 if grad_scale is None else grad_scale.data_ptr(),

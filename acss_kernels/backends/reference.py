@@ -33,6 +33,8 @@ def run(
         1.0 if s is None else float(s) for s in (launch.grad_scale, launch.lr_scale)
     )
     is_finite = math.isfinite(all_sums[-1][0] + all_sums[-1][1] + grad_scale + lr_scale)
+    if launch.max_norm:
+        grad_scale *= min(1, launch.max_norm / (math.sqrt(all_sums[-1][0]) + 1e-6))
     for row, (cells, group) in enumerate(zip(rows, groups, strict=True)):
         if t.GRAD not in cells:
             continue

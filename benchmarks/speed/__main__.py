@@ -10,9 +10,10 @@ import torch
 from tqdm import tqdm
 
 import acss_kernels
+from benchmarks.optimizers import OPTIMIZERS
 from benchmarks.results import markdown_table
 from benchmarks.speed import peers
-from benchmarks.speed.cases import OPTIMIZERS, Case
+from benchmarks.speed.cases import Case
 from benchmarks.speed.shapes import HEADLINE, SHAPES
 from benchmarks.speed.timing import Bandwidth, interleaved
 

@@ -11,9 +11,10 @@ from typing import Any
 import torch
 from tqdm import tqdm
 
+from benchmarks.optimizers import OPTIMIZERS
 from benchmarks.results import markdown_table
 from benchmarks.speed import peers
-from benchmarks.speed.cases import OPTIMIZERS, STEP_SIZES, Case
+from benchmarks.speed.cases import STEP_SIZES, Case
 from benchmarks.speed.shapes import SHAPES
 from benchmarks.speed.timing import Bandwidth, interleaved
 

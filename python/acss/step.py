@@ -1,5 +1,6 @@
 """One step in progress: everything that a step-size rule may ask for."""
 
+import math
 from collections.abc import Callable, Sequence
 from functools import cached_property, reduce
 from operator import or_
@@ -100,6 +101,17 @@ class Step:
             loss = reduce_over(group, loss) / dist.get_world_size(group)
         return loss
 
+    def loss_if_shared(self) -> float | None:
+        """The finite loss, if there is one and every rank that may share the weights agrees."""
+        is_scalar = isinstance(self.loss, int | float) or (
+            isinstance(self.loss, Tensor) and self.loss.numel() == 1
+        )
+        # Ranks without DDP or DTensor may be averaging their gradients by hand.
+        has_peers = dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
+        if not is_scalar or (has_peers and self._roster.process_group is None):
+            return None
+        return loss if math.isfinite(loss := float(self.shared_loss(self.loss))) else None
+
     def has_zero_gradient(self) -> bool:
         return self._roster.are_zero(self.grads, self._optimizer.backend)
 
@@ -169,14 +181,15 @@ class Step:
         sums: Tensor | None = None,
         ratio: Ratio = _NO_RATIO,
         lrs: Rates | None = None,
-        grad_scale: Tensor | None = None,
+        max_norm: float = 0.0,
         lr_scale: Tensor | None = None,
         paired: bool = False,
     ) -> Tensor | None:
         """Runs the update rule from w, unless a sum or a factor is not finite.
 
         Without `sums` they are taken in the same kernel call. `paired` says that the given sums
-        describe a g′. Returns the sums, or None if the step is known to have been skipped.
+        describe a g′. A `max_norm` clips g. Returns the sums, or None if the step is known to
+        have been skipped.
         """
         optimizer = self._optimizer
         paired = paired or (sums is None and self._probe_grads is not None)
@@ -184,7 +197,7 @@ class Step:
             sums = self.sums(ratio.per_tensor)
         launch = Launch(
             *(optimizer.update_rule.index, t.UPDATE, self._is_displaced, paired, ratio),
-            *(sums, grad_scale, lr_scale, optimizer._stats.values),
+            *(sums, None, lr_scale, optimizer._stats.values, max_norm),
         )
         operands = self._operands(lrs, True, self._is_displaced)
         if sums is None:

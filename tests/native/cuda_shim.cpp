@@ -26,6 +26,7 @@ static void __syncthreads();
 static double __shfl_down_sync(unsigned, double value, int lanes);
 static void __threadfence() {}
 static double __ldcg(const double* at) { return *at; }
+static void __stwb(uint4* at, uint4 value) { *at = value; }
 static unsigned long long atomicAdd(unsigned long long* at, unsigned long long n) { return (*at += n) - n; }
 
 namespace cooperative_groups {

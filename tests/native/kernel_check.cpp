@@ -29,7 +29,7 @@ bool check(int64_t rule, int64_t dtype, int64_t size, uint64_t& hash) {
     launch.rule = rule;
     launch.mode = kProbe;
     run_on_cpu(launch, groups, rows, false, true, 2);
-    launch = {rule, kUpdate, 1, 1, 0, 0, 10, sums, 1, nullptr, nullptr, nullptr, nullptr, 0, 0};
+    launch = {rule, kUpdate, 1, 1, 0, 0, 10, 0, sums, 1, nullptr, nullptr, nullptr, nullptr, 0, 0};
     run_on_cpu(launch, groups, rows, true, true, 2);
   }
   bool right = sums[1].a == size && sums[1].b == size / 4.0 && step == 2 && Storage::widen(w[size]) == 1;

@@ -1,6 +1,6 @@
 """The kernel that updates, probes or restores: csrc/step.h in Triton, a program per chunk."""
 
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import triton
 import triton.language as tl
@@ -23,7 +23,7 @@ GRAD_NORM, GRAD_CHANGE, RATIO, LR, CAPPED, SKIPPED, STREAK = map(tl.constexpr, r
 
 
 @triton.jit
-def _sums_of(image: T, index: T) -> Any:
+def _sums_of(image: T, index: T) -> tl.tuple:
     sums, present = im.reals_at(image + im.SUMS) + 3 * index, tl.load(image + im.SUMS) != 0
     return tl.load(sums, mask=present, other=0), tl.load(sums + 1, mask=present, other=0)
 
@@ -45,8 +45,11 @@ def _learning_rate(image: T, group: T) -> T:
 
 
 @triton.jit
-def _gain(image: T, row: T) -> T:
+def _gain(image: T, row: T, total_a: T) -> T:
     gain, r_max = _factor(image + im.GRAD_SCALE), im.real_at(image + im.R_MAX)
+    max_norm = im.real_at(image + im.MAX_NORM)
+    if max_norm != 0:
+        gain *= tl.minimum(max_norm / (tl.sqrt(total_a) + tl.full((), 1e-6, tl.float64)), 1)
     if r_max != 0:
         per_tensor = tl.load(image + im.PER_TENSOR) != 0
         a, b = _sums_of(image, tl.load(tl.where(per_tensor, row + im.INDEX, image + im.TOTAL_ROW)))
@@ -84,8 +87,8 @@ def _apply_blocks(
     left: T,
     from_saved: T,
     skipped: T,
-    common: Any,
-    k: Any,
+    common: tl.tuple,
+    k: tl.tuple,
     dither: T,
     DIRECTION: tl.constexpr,
     STATES: tl.constexpr,
@@ -166,7 +169,7 @@ def apply_kernel(
         tl.store(steps, step.to(tl.float32), mask=advances & (step_at != 0))
         tl.store(carries, carry.to(REAL), mask=advances & (carry_at != 0))
 
-    lr, gain = _learning_rate(image, group), im.real_at(group + im.SIGN) * _gain(image, row)
+    lr, gain = _learning_rate(image, group), im.real_at(group + im.SIGN) * _gain(image, row, a)
     prescale = tl.where(tl.abs(gain) > 2.0**100, 2.0**64, 1.0)
     prescale = tl.where(tl.abs(gain) < 2.0**-100, 2.0**-64, prescale).to(tl.float64)
     decay, shrink = im.real_at(group + im.DECAY), 1 - lr * im.real_at(group + im.DECOUPLED)

@@ -17,6 +17,7 @@ PER_TENSOR, NORMALIZE, R_MAX = map(_word, ("Launch.per_tensor", "Launch.normaliz
 SUMS, TOTAL_ROW, PARTIALS = map(_word, ("Launch.sums", "Launch.total_row", "Launch.partials"))
 GRAD_SCALE, LR_SCALE, STATS = map(_word, ("Launch.grad_scale", "Launch.lr_scale", "Launch.stats"))
 ROW_COUNT, GROUP_COUNT = map(_word, ("Launch.row_count", "Launch.group_count"))
+MAX_NORM = _word("Launch.max_norm")
 LR, SIGN, DECAY, DECOUPLED = map(
     _word, ("Group.lr", "Group.sign", "Group.decay", "Group.decoupled")
 )

@@ -10,8 +10,6 @@ import triton.language as tl
 from acss_kernels.backends.triton import image as im
 from acss_kernels.backends.triton.storage import load, widen
 
-Three = tuple[tl.tensor, tl.tensor, tl.tensor]
-
 
 @triton.jit
 def _sum_blocks(
@@ -21,7 +19,7 @@ def _sum_blocks(
     DTYPE: tl.constexpr,
     BLOCK: tl.constexpr,
     WHOLE: tl.constexpr,
-) -> Three:
+) -> tl.tuple:
     grad, probe_grad = tl.load(row + im.GRAD), tl.load(row + im.PROBE_GRAD)
     a = tl.zeros((BLOCK,), tl.float64)
     b = tl.zeros((BLOCK,), tl.float64)
@@ -40,7 +38,7 @@ def _sum_blocks(
 
 
 @triton.jit
-def _gather(parts: tl.tensor, count: tl.tensor) -> Three:
+def _gather(parts: tl.tensor, count: tl.tensor) -> tl.tuple:
     """Adds sums that other programs stored, reading past this multiprocessor's cache."""
     lanes = tl.arange(0, 256)
     a = tl.zeros((256,), tl.float64)

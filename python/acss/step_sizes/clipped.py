@@ -14,7 +14,4 @@ class Clipped(StepSize):
         require_positive("max_norm", self.max_norm, may_be_infinite=True)
 
     def update(self, step: Step, reading: None) -> None:
-        sums = step.sums()
-        # The 1e-6 is clip_grad_norm_'s.
-        scale = sums[0, 0].sqrt().add_(1e-6).reciprocal_().mul_(self.max_norm).clamp_(max=1)
-        step.update(sums, grad_scale=scale)
+        step.update(max_norm=self.max_norm)

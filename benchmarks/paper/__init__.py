@@ -1,0 +1,1 @@
+"""The experiments of the ACSS paper, through the public API."""

@@ -1,0 +1,192 @@
+"""16-bit weights, autocast, GradScaler and accelerate."""
+
+from contextlib import nullcontext
+from functools import partial
+
+import pytest
+import torch
+from accelerate import Accelerator
+from sklearn.datasets import load_digits
+from torch import nn
+from torch.nn import functional as F
+
+import acss
+from benchmarks.models import mlp
+from helpers import assert_same, batches, loss_of, network, snapshot
+from stacks import RULES, STEPS, TOLERANCE, in_thirds, optimizer_for, oracle_after
+
+HALVES = [torch.bfloat16, torch.float16]
+DATA = batches(STEPS)
+
+
+@pytest.mark.parametrize("dtype", HALVES)
+def test_small_updates_add_up_beside_float32(target, dtype):
+    steps = 20 if target.is_emulated else 1000
+    params = [torch.ones(3, dtype=d, device=target.device) for d in (dtype, torch.float32)]
+    optimizer = acss.SGD(params, lr=1e-4, step_size=None, backend=target.backend)
+    for param in params:
+        param.grad = torch.ones_like(param)
+    for _ in range(steps):
+        optimizer.step()
+    assert params[1].tolist() == pytest.approx([1 - steps * 1e-4] * 3, abs=1e-4)
+    assert_same(params[0], params[1].to(dtype))
+    assert sum(t.nbytes for t in optimizer.state[params[0]].values()) == 2 * 3
+
+
+@pytest.mark.parametrize("value", [0.0, -2.5, 1e-6, torch.inf])
+@pytest.mark.parametrize("dtype", HALVES)
+def test_an_edit_from_outside_is_honoured(target, dtype, value):
+    param = torch.linspace(1, 2, 40, dtype=dtype, device=target.device)
+    optimizer = acss.SGD([param], lr=1.0, step_size=None, backend=target.backend)
+    param.grad = torch.linspace(-0.01, 0.01, 40).to(param)
+    optimizer.step()
+    param.fill_(value).grad.zero_()
+    optimizer.step()
+    assert_same(param, torch.full_like(param, value))
+
+
+@pytest.mark.parametrize("dtype", HALVES)
+def test_slow_averages_move_in_16_bit_state(dtype):
+    param = torch.zeros(4, dtype=dtype)
+    optimizer = acss.Adam([param], step_size=None)
+    for size in [1.0] * 2000 + [0.5] * 2000:
+        param.grad = torch.full_like(param, size)
+        optimizer.step()
+    right = 0.25 + (1 - 0.999**2000 - 0.25) * 0.999**2000
+    assert optimizer.state[param]["exp_avg_sq"].tolist() == pytest.approx([right] * 4, rel=0.03)
+
+
+def digits_run(make, precision, activation, steps):
+    """The stats of each step, with float32 weights or ("weights" or "autocast", a dtype)."""
+    torch.manual_seed(0)
+    images, labels = (torch.tensor(array) for array in load_digits(return_X_y=True))
+    model, (place, dtype) = mlp(64, 64, 32, 10, activation=activation), precision
+    if place == "weights":
+        model, images = model.to(dtype), images.to(dtype)
+    images = images.to(model[1].weight.dtype) / 8 - 1
+    optimizer = make(model.parameters())
+
+    def closure():
+        with torch.autocast("cpu", dtype) if place == "autocast" else nullcontext():
+            loss = F.cross_entropy(model(images[rows]).float(), labels[rows])
+        loss.backward()
+        return loss
+
+    stats = []
+    for rows in torch.randint(len(images), (steps, 64)):  # noqa: B007
+        optimizer.step(closure)
+        stats.append(optimizer.stats)
+    return stats
+
+
+FULL = ("weights", torch.float32)
+COARSE = [(place, dtype) for place in ("weights", "autocast") for dtype in HALVES]
+
+
+@pytest.mark.parametrize("r_max", [10.0, 1e9])
+@pytest.mark.parametrize("lr", [1e-6, 1e-4, 1e-3, 1e-2, 1e-1])
+@pytest.mark.parametrize("precision", COARSE, ids=str)
+def test_the_ratio_stays_near_full_precisions(precision, lr, r_max):
+    make = partial(acss.Adam if lr < 1e-2 else acss.SGD, lr=lr, step_size=acss.Curvature(r_max))
+    if lr >= 1e-2 and r_max > 10:  # uncapped, these steps would be too long to compare
+        make = partial(
+            make, momentum=1e-9, dampening=0.99, step_size=acss.Curvature(r_max, 1, False)
+        )
+    full = ("weights", torch.float64) if lr < 1e-4 else FULL  # float32 cannot resolve it either
+    right, found = (
+        [s.ratio.item() for s in digits_run(make, p, nn.Tanh, 6)] for p in (full, precision)
+    )
+    assert found == pytest.approx(right, rel=0.25)
+
+
+@pytest.mark.parametrize("activation", [nn.Tanh, nn.ReLU])
+@pytest.mark.parametrize("optimizer", [acss.AdamW, partial(acss.SGD, momentum=0.9)])
+@pytest.mark.parametrize("precision", COARSE, ids=str)
+def test_auto_lrs_rate_stays_near_float32s(precision, optimizer, activation):
+    make = partial(optimizer, step_size=acss.AutoLR())
+    right, found = (digits_run(make, p, activation, 60) for p in (FULL, precision))
+    assert [s.lr.item() for s in found[19::20]] == pytest.approx(
+        [s.lr.item() for s in right[19::20]], rel=0.25
+    )
+
+
+def scaled_closure(model, x, scaler):
+    def closure():
+        scaler.scale(loss := loss_of(model, x)).backward()
+        return loss
+
+    return closure
+
+
+@pytest.mark.parametrize(
+    ("rule", "clip"), [*((rule, None) for rule in RULES), ("Curvature", 0.1), ("AutoLR", 0.1)]
+)
+def test_grad_scaler(rule, clip):
+    model, scaler = network(), torch.amp.GradScaler("cpu", 1024.0, growth_interval=2)
+    oracle = oracle_after(rule, model, DATA, clip=clip)
+    optimizer = optimizer_for(rule, model.parameters())
+    for seed, x in enumerate(DATA):
+        torch.manual_seed(seed)
+        optimizer.zero_grad()
+        acss.measure(optimizer, scaled_closure(model, x, scaler), scaler)
+        if clip:
+            scaler.unscale_(optimizer)
+            nn.utils.clip_grad_norm_(model.parameters(), clip)
+        scaler.step(optimizer)
+        scaler.update()
+    oracle.assert_matches(model.parameters(), TOLERANCE)
+
+
+@pytest.mark.parametrize("in_probe", [False, True])
+@pytest.mark.parametrize("rule", ["Curvature", "Curvature-held", "AutoLR"])
+def test_an_overflow_in_either_evaluation_skips_and_backs_off(rule, in_probe):
+    model, scaler = network(dropout=0, batch_norm=False), torch.amp.GradScaler("cpu", 1024.0)
+    oracle = oracle_after(rule, model, DATA)
+    optimizer = optimizer_for(rule, model.parameters())
+    before = snapshot(optimizer)["params"]
+
+    def overflowing():
+        loss = scaled_closure(model, DATA[0], scaler)()
+        if optimizer.probing == in_probe:
+            model[-1].bias.grad[1] = torch.inf
+        return loss
+
+    for index, closure in enumerate(
+        [overflowing, *(scaled_closure(model, x, scaler) for x in DATA)]
+    ):
+        acss.measure(optimizer, closure, scaler)
+        scaler.step(optimizer)
+        scaler.update()
+        if index == 0:
+            assert_same(snapshot(optimizer)["params"], before)
+    assert (scaler.get_scale(), optimizer.stats.skipped) == (512, 1)
+    oracle.assert_matches(model.parameters(), TOLERANCE)
+
+
+def test_a_closure_passed_through_the_scaler_is_refused():
+    model, scaler = network(), torch.amp.GradScaler("cpu")
+    optimizer, closure = acss.SGD(model.parameters()), scaled_closure(model, DATA[0], scaler)
+    closure()
+    with pytest.raises(RuntimeError, match=r"acss\.measure\(opt, closure, scaler\)"):
+        scaler.step(optimizer, closure)
+
+
+@pytest.mark.parametrize("rule", RULES)
+def test_accelerate_with_accumulation(rule):
+    oracle = oracle_after(rule, model := network(), DATA, in_thirds)
+    accelerator = Accelerator(cpu=True)
+    model, optimizer = accelerator.prepare(model, optimizer_for(rule, model.parameters()))
+
+    def closure(x):
+        losses = []
+        for part in x.chunk(3):
+            accelerator.backward(loss := loss_of(model, part) / 3)
+            losses.append(loss.detach())
+        return sum(losses)
+
+    for seed, x in enumerate(DATA):
+        torch.manual_seed(seed)
+        acss.measure(optimizer, partial(closure, x))
+        optimizer.step()
+        optimizer.zero_grad()
+    oracle.assert_matches(model.parameters(), TOLERANCE)
