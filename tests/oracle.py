@@ -148,13 +148,14 @@ class Oracle:
         ]
         changes = [g if h is None else g - h for g, h in zip(grads, evaluate(probed), strict=True)]
         cosine = sum((g * d).sum() for g, d in zip(grads, changes, strict=True))
-        aim = np.interp(cosine / size / norm(changes), [1 / 6, 1 / 2], [0.18, 0.75])
-        point = np.array([loss, math.log(size)])
+        point = np.array([loss, math.log(size), cosine / size / norm(changes)])
+        point = 0.7 * self.trend[-1] + 0.3 * point if self.trend else point
+        aim = min(np.interp(point[2], [0, 0.3], [0.2, 0.8]), 0.5 / max(point[2], 0.1))
         if not self.trend and aim * size / norm(changes) > 3:
             self.rate *= 3
             return self.rate
-        self.trend.append(0.7 * self.trend[-1] + 0.3 * point if self.trend else point)
-        losses, log_norms = np.array(self.trend).T
+        self.trend.append(point)
+        losses, log_norms, _ = np.array(self.trend).T
         growth = math.exp(log_norms[-1] - log_norms[losses.argmin() :].min())
         rise = np.clip((growth / 1.25) ** 2, 1, 5)
         factor = aim / rise * size / norm(changes)

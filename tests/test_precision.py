@@ -17,6 +17,7 @@ from stacks import RULES, STEPS, TOLERANCE, in_thirds, optimizer_for, oracle_aft
 
 HALVES = [torch.bfloat16, torch.float16]
 DATA = batches(STEPS)
+DIGITS = [torch.tensor(array) for array in load_digits(return_X_y=True)]
 
 
 @pytest.mark.parametrize("dtype", HALVES)
@@ -56,10 +57,10 @@ def test_slow_averages_move_in_16_bit_state(dtype):
     assert optimizer.state[param]["exp_avg_sq"].tolist() == pytest.approx([right] * 4, rel=0.03)
 
 
-def digits_run(make, precision, activation, steps):
+def digits_run(make, precision, activation, steps, seed=0):
     """The stats of each step, with float32 weights or ("weights" or "autocast", a dtype)."""
-    torch.manual_seed(0)
-    images, labels = (torch.tensor(array) for array in load_digits(return_X_y=True))
+    torch.manual_seed(seed)
+    images, labels = DIGITS
     model, (place, dtype) = mlp(64, 64, 32, 10, activation=activation), precision
     if place == "weights":
         model, images = model.to(dtype), images.to(dtype)
@@ -99,15 +100,28 @@ def test_the_ratio_stays_near_full_precisions(precision, lr, r_max):
     assert found == pytest.approx(right, rel=0.25)
 
 
-@pytest.mark.parametrize("activation", [nn.Tanh, nn.ReLU])
-@pytest.mark.parametrize("optimizer", [acss.AdamW, partial(acss.SGD, momentum=0.9)])
+each_update_rule = pytest.mark.parametrize("make", [acss.AdamW, partial(acss.SGD, momentum=0.9)])
+
+
+def auto_rates(make, precision, activation, seed=0):
+    stats = digits_run(partial(make, step_size=acss.AutoLR()), precision, activation, 60, seed)
+    return torch.stack([s.lr for s in stats[19::20]])
+
+
+@each_update_rule
 @pytest.mark.parametrize("precision", COARSE, ids=str)
-def test_auto_lrs_rate_stays_near_float32s(precision, optimizer, activation):
-    make = partial(optimizer, step_size=acss.AutoLR())
-    right, found = (digits_run(make, p, activation, 60) for p in (FULL, precision))
-    assert [s.lr.item() for s in found[19::20]] == pytest.approx(
-        [s.lr.item() for s in right[19::20]], rel=0.25
-    )
+def test_auto_lrs_rate_stays_near_float32s(precision, make):
+    right, found = (auto_rates(make, p, nn.Tanh).tolist() for p in (FULL, precision))
+    assert found == pytest.approx(right, rel=0.25)
+
+
+@each_update_rule
+@pytest.mark.parametrize("place", ["weights", "autocast"])
+def test_auto_lrs_rate_is_unbiased_with_relu(place, make):
+    """Rounding flips kinks, so single runs drift apart, in either direction."""
+    rates = partial(auto_rates, make, activation=nn.ReLU)
+    ratios = [rates((place, torch.bfloat16), seed=s) / rates(FULL, seed=s) for s in range(5)]
+    assert torch.stack(ratios).median(0).values.tolist() == pytest.approx([1] * 3, rel=0.25)
 
 
 def scaled_closure(model, x, scaler):

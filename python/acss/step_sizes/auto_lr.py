@@ -14,8 +14,8 @@ _MAX_FACTOR = 3.0  # of one probe's correction
 _MAX_CLIMBS = 24
 _SETTLING_PROBES = 4  # on consecutive steps and at full weight, once the climb has ended
 _ANCHOR_PROBES = 40  # the rate after these is the anchor that later rates stay near
-_FLAT_AIM, _CURVED_AIM = 0.18, 0.75
-_K,_O=3,0
+_FLAT_AIM, _HIGHEST_AIM = 0.2, 0.8  # for ‖g − g′‖/‖g‖
+_MOST_REMOVED = 0.5  # the share of g that one step may take away
 _SPIKE = 10.0  # times the usual ‖g‖: longer gradients are clipped
 _FIRST_NORM = 100.0  # stands for the usual ‖g‖ until there is one
 
@@ -120,7 +120,9 @@ def _steer(
         memory["highest_schedule"], probes = schedule, min(probes, _ANCHOR_PROBES - 10)
     # A change that does not oppose g, as on a plateau, says little about how far is too far.
     alignment = _smoothed(memory, "alignment", c / math.sqrt(a) / math.sqrt(b) if b else 0)
-    aim = _FLAT_AIM + (_CURVED_AIM - _FLAT_AIM) * min(max(_K * alignment - _O, 0), 1)
+    aim = _FLAT_AIM
+    if alignment > 0:
+        aim = min(aim + 2 * alignment, _HIGHEST_AIM, _MOST_REMOVED / alignment)
     aim *= math.sqrt(min(1, _ANCHOR_PROBES / (probes + 1))) / rise  # long runs want lower rates
     shortfall = aim * math.sqrt(a / b) if b else math.inf
     if not probes and shortfall > _MAX_FACTOR and climbs < _MAX_CLIMBS:
