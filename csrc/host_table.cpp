@@ -9,6 +9,7 @@ namespace acss {
 namespace {
 
 constexpr int kInt16 = kDtypes, kUnsupported = -1;
+constexpr int kCpuDevice = 1;  // in DLPack
 constexpr int64_t kBytes[] = {4, 8, 2, 2, 2};
 
 // Stands for the address of an empty tensor, since null means an absent one.
@@ -146,7 +147,8 @@ bool HostTable::read_row(const TensorReader& reader, PyObject* const* items, uin
     if (!is_empty && reinterpret_cast<uintptr_t>(view.data) < 4096) return false;  // freed storage
     row.data[c] = is_empty ? &no_elements : view.data + view.byte_offset;
     const auto address = reinterpret_cast<uintptr_t>(row.data[c]);
-    if (address & (kBytes[expected] - 1)) return false;
+    // Weights mapped from a safetensors file can start at any byte, which the CPU loops allow.
+    if (address & (kBytes[expected] - 1) && (is_scalar || view.device_type != kCpuDevice)) return false;
     if (!is_scalar) address_bits |= address;
   }
   row.aligned = address_bits % 16 == 0;

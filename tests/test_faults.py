@@ -133,6 +133,16 @@ def test_alignment(target, ones, shifted, dtype):
     assert all_are(0.5, *param) and all_are(2, *momentum)
 
 
+@pytest.mark.parametrize("target", ["cpu", "reference"], indirect=True)
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_weights_that_start_at_an_odd_byte(descend, dtype):
+    """As from_pretrained's can, when they are mapped from a file."""
+    size = 2**21 + 3  # enough for streaming stores
+    param = torch.frombuffer(bytearray(8 * size + 1), dtype=dtype, count=size, offset=1).fill_(1)
+    descend([param])
+    assert all_are(0.5, param)
+
+
 def test_negated_and_conjugated_views(descend, ones):
     params = [ones(1), ones(3), ones(2, dtype=torch.complex64)]
     minus_i = [ones(n, dtype=torch.complex64) * -1j for n in (1, 3, 2)]
