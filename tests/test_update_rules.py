@@ -152,3 +152,13 @@ def test_a_copy_continues_alike_and_apart(duplicate, case):
     for _ in range(3):
         other.step(closure_of(other_model, x))
     assert_same(snapshot(other), snapshot(optimizer))
+
+
+def test_a_parameter_in_two_groups_is_refused():
+    groups = [{"params": [torch.ones(1)]} for _ in range(3)]
+    with pytest.raises(ValueError, match="more than one"):
+        acss.SGD([*groups, dict(groups[1])])
+    optimizer = acss.SGD(groups)
+    with pytest.raises(ValueError, match="more than one"):
+        optimizer.add_param_group(dict(groups[2]))
+    assert len(optimizer.param_groups) == 3

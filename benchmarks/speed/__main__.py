@@ -53,6 +53,23 @@ def table(rows: list[dict[str, Any]], backends: Sequence[str]) -> str:
     return markdown_table(["Shapes", "Rule", "Backend", "acss, ms", *PEERS, "Floor"], lines)
 
 
+def chart(rows: list[dict[str, Any]], backend: str, path: Path) -> None:
+    from benchmarks import figures  # a GPU runner need not have matplotlib
+
+    figure, (panel,) = figures.panels(1, 1, 10, 3.4)
+    for offset, peer in enumerate(PEERS, start=-1):
+        timed = [(at, row["seconds"]) for at, row in enumerate(rows) if peer in row["seconds"]]
+        speedups = [times[peer] / times[backend] for _, times in timed]
+        bars = panel.bar([at + 0.28 * offset for at, _ in timed], speedups, 0.28, label=peer)
+        panel.bar_label(bars, fmt="%.1f", fontsize=8)
+    panel.axhline(1, color="black", linewidth=0.8)
+    panel.set_xticks(range(len(rows)), [f"{row['shapes']}\n{row['optimizer']}" for row in rows])
+    panel.set_ylabel("speed-up of acss")
+    panel.legend(title="over", ncols=3, loc="upper left")
+    panel.margins(y=0.25)
+    figures.save(figure, path)
+
+
 def main(arguments: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=list(HEADLINE))
@@ -66,6 +83,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     )
     parser.add_argument("--seconds", type=float, default=3.0, help="for each row")
     parser.add_argument("--json", type=Path)
+    parser.add_argument("--chart", type=Path)
     args = parser.parse_args(arguments)
     backends = args.backends or [acss_kernels.backend_for(args.device)]
     bandwidth, dtype = Bandwidth(torch.device(args.device)), getattr(torch, args.dtype)
@@ -78,6 +96,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
         if args.json:
             args.json.write_text(json.dumps(rows, indent=1))
     print(table(rows, backends))
+    if args.chart:
+        chart(rows, backends[0], args.chart)
     rates = sorted(row["bandwidth"] / 1e9 for row in rows)
     print(f"\nBandwidth {rates[0]:.0f}–{rates[-1]:.0f} GB/s, {torch.get_num_threads()} threads")
 

@@ -74,7 +74,8 @@ class Case:
         return [param.requires_grad_() for param in params], grads, [grad / 2 for grad in grads]
 
     def _groups(self, params: list[Tensor]) -> list[dict[str, Any]]:
-        size = 2 if self.variation == "groups" else len(params)
+        # At most 500 groups: torch.optim's constructor takes quadratic time over them.
+        size = max(2, len(params) // 500) if self.variation == "groups" else len(params)
         return [{"params": params[at : at + size]} for at in range(0, len(params), size)]
 
     def _timed(self, make: Callable[[Any], Any], step: Callable[[Any, Timed], Any]) -> Timed:

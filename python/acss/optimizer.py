@@ -42,6 +42,7 @@ class FusedOptimizer(torch.optim.Optimizer):
     """
 
     update_rule: ClassVar[UpdateRule]
+    _constructed: set[int] | None = None
 
     def __init_subclass__(cls) -> None:
         namesakes = [b for b in cls.__bases__ if b.__module__.startswith("torch.optim")]
@@ -72,7 +73,9 @@ class FusedOptimizer(torch.optim.Optimizer):
         self._stats = StatsBuffer()
         self._store = StateStore(self.update_rule)
         self._reset_transients()
+        self._constructed = set()  # ids of the parameters so far
         super().__init__(*args, **kwargs)
+        self._constructed = None
         # With this, which `fused=True` sets, GradScaler would leave the unscaling to us.
         vars(self).pop("_step_supports_amp_scaling", None)
         if self.state:
@@ -117,8 +120,7 @@ class FusedOptimizer(torch.optim.Optimizer):
         return self.step_size is not None and self.step_size.probes
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
-        super().add_param_group(param_group)
-        group = self.param_groups.pop()
+        group = self._completed(param_group)
         self._check_group(group)
         if self.backend is not None:
             for device in {param.device for param in group["params"]}:
@@ -128,6 +130,22 @@ class FusedOptimizer(torch.optim.Optimizer):
         if self.step_size is not None:
             self.step_size.add_group(self._memory, group)
         checkpoint.mark_groups(self)
+
+    def _completed(self, param_group: dict[str, Any]) -> dict[str, Any]:
+        """The group as torch.optim checks it and fills it in."""
+        groups, seen = self.param_groups, self._constructed
+        # torch.optim compares it with every earlier parameter: minutes for thousands of groups.
+        self.param_groups = groups[: None if seen is None else 1]
+        try:
+            super().add_param_group(param_group)
+            group = self.param_groups[-1]
+        finally:
+            self.param_groups = groups
+        if seen is not None:
+            if not seen.isdisjoint(map(id, group["params"])):
+                raise ValueError("some parameters appear in more than one parameter group")
+            seen.update(map(id, group["params"]))
+        return group
 
     def _check_group(self, group: dict[str, Any]) -> None:
         if group.get("differentiable"):
