@@ -62,7 +62,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
         axes[2].semilogx(LRS, 100 * means(name, "Curvature", "capped_share"), ".-", label=name)
         rows.append([name, *(f"{x.min():.3f} ({LRS[x.argmin()]:.1g})" for x in losses.values())])
     axes[2].set(title="Curvature: steps at the cap", xlabel="lr", ylabel="%", ylim=(-3, 103))
-    axes[0].legend()
+    axes[1].legend(loc="upper center")
     axes[2].legend()
     figures.save(figure, args.out / "lr-sweep.png")
     print(markdown_table(["Best loss (lr)", *STEP_SIZES], rows))

@@ -75,7 +75,7 @@ def step_time(loop: Callable[[Model], None], step_size: acss.StepSize | None) ->
 
 
 def added_share(loop: Callable[[Model], None]) -> float:
-    """What probing costs in the framework beyond its cost in a bare loop, as a share of the step."""
+    """What probing costs in the framework beyond a bare loop's cost, as a share of the step."""
     probing, plain, bare_probing, bare_plain = (
         step_time(each, rule) for each in (loop, bare_loop) for rule in (acss.Curvature(), None)
     )
