@@ -1,6 +1,7 @@
 """`target` runs a test on each backend. Without a GPU, Triton and CUDA run in emulation."""
 
 import ctypes
+import gc
 import os
 import subprocess
 from pathlib import Path
@@ -52,6 +53,13 @@ def pytest_collection_modifyitems(items):
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def small_heap():
+    """Every optimizer's search for its model would otherwise scan all the imported frameworks."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")

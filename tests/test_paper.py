@@ -90,6 +90,21 @@ def test_a_text_folder(folder, name, content):
     torch.testing.assert_close(model(data.inputs)[1:], model(data.inputs[1:, :1]))
 
 
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        ("", "header first"),
+        ("words,label\na,x\n", "needs a column"),
+        ("text,label\na,x\nb,\n", "row 2 .* no label"),
+        ("text,label\na,x\nb,X\n", "'x' and 'X'"),
+    ],
+)
+def test_a_bad_table_is_explained(folder, content, cause):
+    (folder / "data.CSV").write_text(content)
+    with pytest.raises(ValueError, match=cause):
+        load(str(folder), None)
+
+
 def test_an_interrupted_grid_continues(images, tmp_path, monkeypatch):
     arguments = [str(images), "--optimizers", "SGD", "Adam", "--model", "mlp", "--seeds", "1"]
     arguments += ["--out", str(tmp_path / "out")]

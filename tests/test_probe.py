@@ -235,3 +235,10 @@ def test_memory_is_flat_and_steps_allocate_nothing_large():
         optimizer.step(closure)
     # The largest is the random generator's state.
     assert max(event.self_cpu_memory_usage for event in profile.events()) < param.nbytes / 2
+
+
+def test_a_model_that_gc_freeze_hides_is_found():
+    model = network()
+    gc.freeze()
+    assert model in discovery.models_holding(model.parameters())
+    assert not any(found is model for found in gc.get_objects())

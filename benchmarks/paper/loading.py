@@ -1,6 +1,8 @@
 """The paper's data sets by name, and anyone's from a folder, as tensors."""
 
+import csv
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
@@ -62,13 +64,18 @@ def _training_rows(source: str) -> Any:
     import datasets
     import pandas
 
-    tables = sorted(path for path in Path(source).glob("*.[ct]sv") if path.stem != "metadata")
+    files = sorted(path for path in Path(source).glob("*") if path.stem != "metadata")
+    tables = [path for path in files if path.suffix.lower() in (".csv", ".tsv")]
     if not tables:
         return datasets.load_dataset(source, split="train")
     # Any separator, and "NA" or "007" stay text.
     options = {"sep": None, "engine": "python", "dtype": str, "na_filter": False}
-    training = [path for path in tables if "train" in path.stem] or tables
-    frames = [pandas.read_csv(path, encoding="utf-8-sig", **options) for path in training]
+    frames = []
+    for path in [path for path in tables if "train" in path.stem.lower()] or tables:
+        try:
+            frames.append(pandas.read_csv(path, encoding="utf-8-sig", **options))
+        except (csv.Error, ValueError) as error:
+            raise ValueError(f"{path} must be a UTF-8 table, header first: {error}") from error
     return datasets.Dataset.from_pandas(pandas.concat(frames), preserve_index=False)
 
 
@@ -87,15 +94,23 @@ def _from_rows(rows: Any, name: str) -> Data:
         value, label = (
             "" if row[columns[c]] is None else row[columns[c]] for c in (source, target)
         )
-        if label := str(label).strip():
+        if label := _composed(str(label)).strip():
             pairs.append((_pixels(value) if source in _IMAGES else str(value), label))
         elif str(value).strip():
             raise ValueError(f"row {number} of {name} has no label")
     if not pairs:
         raise ValueError(f"{name} has no rows")
     values, labels = zip(*pairs, strict=True)
+    spellings: dict[str, str] = {}
+    for label in dict.fromkeys(labels):
+        if (other := spellings.setdefault(label.casefold().rstrip("."), label)) != label:
+            raise ValueError(f"{name} has the labels {other!r} and {label!r}: merge or rename them")
     inputs = torch.stack(values) / 127.5 - 1 if source in _IMAGES else _tokens(values)
     return Data(inputs, torch.tensor(np.unique(labels, return_inverse=True)[1]))
+
+
+def _composed(text: str) -> str:
+    return unicodedata.normalize("NFKC", text)
 
 
 def _pixels(image: Any) -> Tensor:
@@ -105,7 +120,7 @@ def _pixels(image: Any) -> Tensor:
 
 def _tokens(texts: Sequence[str]) -> Tensor:
     def words(text: str) -> list[str]:
-        return re.findall(r"\w+|[^\w\s]", text.lower())[:MAX_WORDS]
+        return re.findall(r"\w+|[^\w\s]", _composed(text).lower())[:MAX_WORDS]
 
     counts = Counter(word for text in texts for word in words(text))
     numbers = {word: n for n, (word, _) in enumerate(counts.most_common(VOCABULARY), start=2)}

@@ -14,10 +14,22 @@ from torch import Tensor, nn
 
 _MAX_DEPTH = 8
 _MAX_CONTAINER = 256  # longer containers hold data, not models
+_FROZEN_AT_STARTUP = 10_000  # Python 3.12 freezes a few hundred objects of its own
 _OPAQUE = (Tensor, torch.optim.Optimizer, type, ModuleType, str, int, float)
 
 
 def live_modules() -> list[Any]:
+    """Every module in the process. `gc.freeze()` hides objects, so it is lifted meanwhile."""
+    if gc.get_freeze_count() < _FROZEN_AT_STARTUP:
+        return _unfrozen_modules()
+    gc.unfreeze()
+    try:
+        return _unfrozen_modules()
+    finally:
+        gc.freeze()
+
+
+def _unfrozen_modules() -> list[Any]:
     classes, unvisited = set(), [nn.Module]
     while unvisited:
         if (cls := unvisited.pop()) not in classes:
@@ -37,8 +49,11 @@ def with_descendants(roots: Iterable[nn.Module]) -> list[nn.Module]:
 def models_holding(params: Iterable[Tensor]) -> list[nn.Module]:
     """Every module of every model that holds one of the parameters."""
     ours = {id(param) for param in params if isinstance(param, nn.Parameter)}
+    modules = _unfrozen_modules() if ours else []
+    if not ours <= {id(p) for module in modules for p in list(module._parameters.values())}:
+        modules = live_modules()
     parents, unvisited = defaultdict(list), []
-    for module in live_modules() if ours else ():
+    for module in modules:
         for _, child in list(module._modules.items()):
             parents[id(child)].append(module)
         if any(id(param) in ours for _, param in list(module._parameters.items())):

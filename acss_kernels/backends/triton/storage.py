@@ -29,6 +29,19 @@ def _pointers(
 
 
 @triton.jit
+def _mask(
+    address: tl.tensor, left: tl.tensor, BLOCK: tl.constexpr, WHOLE: tl.constexpr
+) -> tl.tensor:
+    """A WHOLE block's is uniform, which allows 128-bit access."""
+    # Compared as vectors: Triton 3.9's interpreter gives a broadcast scalar mask the wrong dtype.
+    if WHOLE:
+        mask = tl.zeros((BLOCK,), tl.int64) + address != 0
+    else:
+        mask = tl.arange(0, BLOCK) < tl.where(address != 0, left, 0)
+    return mask
+
+
+@triton.jit
 def load(
     address: tl.tensor,
     first: tl.tensor,
@@ -37,10 +50,8 @@ def load(
     BLOCK: tl.constexpr,
     WHOLE: tl.constexpr,
 ) -> tl.tensor:
-    """Zeros for an absent operand. A WHOLE block's mask is uniform, which allows 128-bit access."""
-    mask = address != 0
-    if not WHOLE:
-        mask = mask & (tl.arange(0, BLOCK) < left)
+    """Zeros for an absent operand."""
+    mask = _mask(address, left, BLOCK, WHOLE)
     return tl.load(_pointers(address, first, KIND, BLOCK, WHOLE), mask=mask, other=0)
 
 
@@ -54,9 +65,7 @@ def store(
     BLOCK: tl.constexpr,
     WHOLE: tl.constexpr,
 ) -> None:
-    mask = address != 0
-    if not WHOLE:
-        mask = mask & (tl.arange(0, BLOCK) < left)
+    mask = _mask(address, left, BLOCK, WHOLE)
     tl.store(_pointers(address, first, KIND, BLOCK, WHOLE), values, mask=mask)
 
 
