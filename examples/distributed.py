@@ -27,4 +27,5 @@ for name, wrap in (("DDP", DistributedDataParallel), ("FSDP2", partial(fully_sha
         loss = optimizer.step(partial(closure, model, batch))
     if dist.get_rank() == 0:
         print(f"Final loss: {loss:.3f} under {name}")
+dist.barrier()  # gloo aborts if Python exits while its thread is still letting go of a tensor
 dist.destroy_process_group()

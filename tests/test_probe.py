@@ -167,7 +167,10 @@ def test_a_run_of_skips_is_told_why(where, cause):
     assert len(caught) == 1 and optimizer.stats.skipped == 25
 
 
-def test_ctrl_c_right_after_the_probes_kernel(monkeypatch):
+def test_ctrl_c_right_after_the_probes_kernel(monkeypatch, request):
+    # A shell makes its background jobs ignore the signal.
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, previous))
     model, apply = network(), acss.step.ops.apply
     optimizer = acss.Adam(model.parameters(), lr=0.1)
     before = snapshot(optimizer)
