@@ -93,7 +93,11 @@ def _referents(item: Any) -> Iterable[object]:
     if issubclass(kind, list | tuple | dict):
         values = item.values() if issubclass(kind, dict) else item
         return list(values) if len(item) <= _MAX_CONTAINER else ()
-    return list(vars(item).values()) if kind.__dictoffset__ else ()
+    try:
+        # Not getattr, which would run a proxy's own code.
+        return list(object.__getattribute__(item, "__dict__").values())
+    except AttributeError:
+        return ()
 
 
 def _names(code: CodeType) -> Iterator[str]:
