@@ -86,11 +86,9 @@ def new_state(rule: str, params: Sequence[Tensor], **settings: Any) -> list[Tens
     spec = rule_named(rule)
     checked = spec.checked_settings(settings)
     used = spec.used_columns(spec.options(checked))
-    state = []
-    for column in spec.keys:
-        if used >> column & 1 and column != LOW_BITS:
-            state += flat_views(params, column, initial_value(spec, column, checked))
+    columns = [column for column in spec.keys if used >> column & 1 and column != LOW_BITS]
+    wanted = [(p, c, initial_value(spec, c, checked)) for c in columns for p in params]
     if any(param.dtype in HALF_DTYPES for param in params):
-        halves = [param if param.dtype in HALF_DTYPES else param.new_empty(0) for param in params]
-        state += flat_views(halves, LOW_BITS, 0)
-    return state
+        wanted += [(p if p.dtype in HALF_DTYPES else p.new_empty(0), LOW_BITS, 0) for p in params]
+    # A buffer each: Inductor copies views that share one, and in torch 2.11 copies them back wrong.
+    return [flat_views([param], column, fill)[0] for param, column, fill in wanted]

@@ -96,7 +96,7 @@ def test_opcheck(op):
     torch.library.opcheck(op.default, (), for_op(op, given))
 
 
-def test_fullgraph_compile_on_flat_state_without_recompiling():
+def test_fullgraph_compile_without_recompiling():
     def step(given):
         ops.probe(given["params"], given["grads"], given["saved"], given["lr"])
         return ops.step(**given)
