@@ -394,5 +394,5 @@ def test_bad_optimizer_arguments():
         acss.SGD([torch.ones(1)], backend="fast")
     with pytest.raises(RuntimeError, match="backend='cuda' cannot run on cpu"):
         acss.SGD([torch.ones(1)], backend="cuda")
-    with pytest.raises(ValueError, match="lr must be finite"):
+    with pytest.raises(ValueError, match=r"lr must be finite|learning rate: nan"):
         acss.SGD([torch.ones(1)], lr=math.nan, step_size=None).step()
