@@ -39,7 +39,7 @@ def triton_variants():
 
     for index, dtype in enumerate(DTYPES):
         yield f"sums {dtype}", *specialize(Launch(), Kernel(index, 0, 1, True, False), False)
-        for name in RULES if index == 0 or "--all" in sys.argv else ["adam"]:
+        for name in RULES if index == 0 else ["adam"]:
             for mode in (UPDATE, PROBE):
                 launch, kernel = Launch(RULES[name].index, mode), Kernel(index, 0, 1, False, True)
                 yield f"{name} {dtype} mode {mode}", *specialize(launch, kernel, False)

@@ -57,10 +57,8 @@ def train(rule, model, parts=None, data=DATA, optimizer=None):
     return optimizer
 
 
-def assert_right(rule, model, reference=None, **options):
-    oracle_after(rule, reference or network(), DATA, **options).assert_matches(
-        whole(model), TOLERANCE
-    )
+def assert_right(rule, model, reference=None):
+    oracle_after(rule, reference or network(), DATA).assert_matches(whole(model), TOLERANCE)
 
 
 def sharded(model, device_mesh=None, **options):

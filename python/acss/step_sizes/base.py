@@ -12,8 +12,8 @@ Memory = dict[str, Any]
 class StepSize:
     """A frozen dataclass that turns a step's sums into a scale on the gradient or on lr.
 
-    What it carries between steps goes in `step.memory`, as numbers, lists or tensors. Only
-    `update` may write there: a step can still be abandoned after `measure`.
+    What it carries between steps goes in `step.memory`, as numbers, lists or tensors. A step can
+    still be abandoned after `measure`, so `measure` writes there only what must outlive that.
     """
 
     probes: ClassVar[bool] = False
