@@ -1,161 +1,206 @@
-"""Checks operands, binds them to a backend on each device, and runs the kernels.
+"""Registers the kernels as `torch.ops.acss`. docs/ops.md describes the arguments."""
 
-`torch.ops.acss` and the optimizers are both built on `sums`, `apply` and `fused`.
-"""
-
-from collections.abc import Sequence
-from dataclasses import replace
-from typing import Any, NamedTuple
+import math
+import threading
+from collections.abc import Callable
+from functools import lru_cache, partial
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from acss_kernels.backends import Backend, select_backend
+from acss_kernels.launch import COLUMN_COUNT, Launch, Operands, argument_name, make_group
+from acss_kernels.layout import Action, Column, scalar_device
+from acss_kernels.misfits import freed_error
 from acss_kernels.native import extension
-from acss_kernels.overlap import overlap_error
-from acss_kernels.staging import stage
-from acss_kernels.table import (
-    CPU,
-    DTYPES,
-    GRAD,
-    PROBE_GRAD,
-    Group,
-    Launch,
-    Operands,
-    scalar_device,
+from acss_kernels.plan import Plan
+from acss_kernels.rules import SGD, rule_named
+from acss_kernels.selection import select_backend
+
+Tensors = list[Tensor]
+_library = torch.library.Library("acss", "DEF")
+_increment_versions = torch.autograd.graph.increment_version
+
+
+def _op(schema: str, returns_sums: bool = False) -> Callable[[Callable[..., Any]], None]:
+    def register(function: Callable[..., Any]) -> None:
+        def fake(first: Tensors, *args: Any, **kwargs: Any) -> Tensor | None:
+            tensors = [t for a in (first, *args) for t in (a if isinstance(a, list) else [a])]
+            # This also serves as the Meta kernel, where a real tensor would silently go unwritten.
+            if any(type(t) in (Tensor, torch.nn.Parameter) for t in tensors):
+                return function(first, *args, **kwargs)
+            if not returns_sums:
+                return None
+            device = scalar_device(first[0].device)
+            return first[0].new_empty((len(first) + 1, 3), dtype=torch.float64, device=device)
+
+        name = _library.define(f"{schema} -> {'Tensor' if returns_sums else '()'}")
+        _library.impl(name, function, "CompositeExplicitAutograd")
+        # Not differentiable: results never require grad, though parameters do.
+        _library.impl(name, torch.library.fallthrough_kernel, "Autograd")
+        torch.library.register_fake(f"acss::{name}", fake, lib=_library)
+
+    return register
+
+
+@lru_cache(maxsize=32)
+def _kept_plan(thread: int, backend: str | None, rows: int, first_shape: Any) -> Plan:
+    return Plan(partial(select_backend, backend))
+
+
+def _plan(tensors: Tensors, backend: str | None) -> Plan:
+    """Any plan is right for any operands, but one that has seen them has less to check."""
+    first_shape = tensors[0].shape if tensors and not tensors[0].is_nested else None
+    return _kept_plan(threading.get_ident(), backend, len(tensors), first_shape)
+
+
+def _columns(lists: dict[int, Tensors]) -> list[Any]:
+    """The lists by column. `saved` and `probe_grads` may be left empty."""
+    columns: list[Any] = [None] * COLUMN_COUNT
+    lead = min(lists)
+    for column, tensors in lists.items():
+        if len(tensors) == len(lists[lead]):
+            columns[column] = tensors
+        elif tensors or column == Column.GRAD:
+            raise ValueError(
+                f"{argument_name(column)} has {len(tensors)} tensors, but {argument_name(lead)} "
+                f"has {len(lists[lead])}"
+            )
+    return columns
+
+
+def _operands(
+    lists: dict[int, Tensors], state: Tensors, name: str, lr: Tensor, options: list[float]
+) -> Operands:
+    rule = rule_named(name)
+    if len(options) != len(rule.option_names) or not all(map(math.isfinite, options)):
+        raise ValueError(f"options must come from acss_kernels.rule_options({name!r}, ...)")
+    columns, count = _columns(lists), len(lists[Column.PARAM])
+    group = make_group(count, _checked("lr", lr), tuple(options), rule.state_format(tuple(options)))
+    state_columns = group.state_columns(rule, storage=0)
+    if len(state) == count * (len(state_columns) + 1):
+        state_columns.append(Column.LOW_BITS)
+    if len(state) != count * len(state_columns):
+        raise ValueError(
+            f"state has {len(state)} tensors, but these options need {len(state_columns)} for each "
+            f"of {count} params: make it with acss_kernels.new_state"
+        )
+    for at, column in enumerate(state_columns):
+        columns[column] = state[at * count : (at + 1) * count]
+    return Operands(rule, columns, [group])
+
+
+def _checked_cap(r_max: float) -> float:
+    if not 0 < r_max < math.inf:
+        raise ValueError(f"r_max must be positive and finite, not {r_max}")
+    return r_max
+
+
+def _checked(name: str, tensor: Tensor) -> Tensor:
+    if tensor.is_meta or tensor.layout != torch.strided or not tensor.is_floating_point():
+        raise TypeError(f"{name} must be a dense floating-point tensor with data")
+    if not extension.has_memory(tensor):
+        raise freed_error(name)
+    return tensor
+
+
+def _private_copy(name: str, tensor: Tensor | None) -> Tensor | None:
+    """It cannot overlap anything that the kernel writes."""
+    return None if tensor is None else _checked(name, tensor).detach().clone()
+
+
+@_op(
+    "probe(Tensor(a!)[] params, Tensor[] grads, Tensor(b!)[] saved, Tensor lr, "
+    "bool maximize=False, str? backend=None)"
 )
+def _probe(
+    params: Tensors,
+    grads: Tensors,
+    saved: Tensors,
+    lr: Tensor,
+    maximize: bool = False,
+    backend: str | None = None,
+) -> None:
+    columns = _columns({Column.PARAM: params, Column.GRAD: grads, Column.SAVED: saved})
+    if columns[Column.SAVED] is None:
+        raise ValueError("saved needs a tensor for each of params")
+    group = make_group(len(params), _checked("lr", lr), (-1.0 if maximize else 1.0,))
+    _plan(params, backend).bind(Operands(SGD, columns, [group])).run(Launch(Action.PROBE))
+    _increment_versions(params + saved)
 
 
-class _Part(NamedTuple):
-    """The checked operands on one device. Rows keep their numbers; other devices' are blank."""
-
-    backend: Backend
-    device: torch.device
-    operands: Operands
-    table: Any
-    write_backs: Sequence[tuple[Tensor, Tensor]]
-
-    def run(self, launch: Launch, sums: bool, apply: bool) -> None:
-        self.backend.run(self.operands, self.table, launch, self.device, sums, apply)
-        for original, copy in self.write_backs:
-            original.copy_(copy)
+@_op("sums(Tensor[] grads, Tensor[] probe_grads, str? backend=None)", returns_sums=True)
+def _sums(grads: Tensors, probe_grads: Tensors, backend: str | None = None) -> Tensor:
+    columns = _columns({Column.GRAD: grads, Column.PROBE_GRAD: probe_grads})
+    return _plan(grads, backend).sums(grads, columns[Column.PROBE_GRAD])
 
 
-def sums(grads: list[Any], probe_grads: list[Any] | None, backend: str | None) -> Tensor:
-    """float64 (Σg², Σ(g − g′)², Σg(g − g′)) per row, then their total. None counts as zero."""
-    operands = Operands([None, grads, probe_grads, *[None] * 7], [Group(len(grads), 0, ())])
-    return _sum(_bind(operands, 0, backend), probe_grads is not None)
+@_op(
+    "update(Tensor(a!)[] params, Tensor[] grads, Tensor(b!)[] state, Tensor[] saved, str rule, "
+    "Tensor lr, float[] options, Tensor? sums=None, float? r_max=None, bool normalize=True, "
+    "bool per_tensor=False, Tensor? grad_scale=None, str? backend=None)"
+)
+def _update(
+    params: Tensors,
+    grads: Tensors,
+    state: Tensors,
+    saved: Tensors,
+    rule: str,
+    lr: Tensor,
+    options: list[float],
+    sums: Tensor | None = None,
+    r_max: float | None = None,
+    normalize: bool = True,
+    per_tensor: bool = False,
+    grad_scale: Tensor | None = None,
+    backend: str | None = None,
+) -> None:
+    lists = {Column.PARAM: params, Column.GRAD: grads, Column.SAVED: saved}
+    operands = _operands(lists, state, rule, lr, options)
+    launch = Launch(from_saved=bool(saved), grad_scale=_private_copy("grad_scale", grad_scale))
+    launch.sums = launch.measured = _private_copy("sums", sums)
+    if r_max is not None:
+        launch.r_max, launch.normalize, launch.per_tensor = (
+            _checked_cap(r_max),
+            normalize,
+            per_tensor,
+        )
+        if sums is None:
+            raise ValueError("r_max needs sums")
+    shapes = [(len(params) + 1, 3)] + ([] if per_tensor else [(1, 3)])
+    if sums is not None and sums.shape not in shapes:
+        raise ValueError(f"sums has shape {tuple(sums.shape)}; expected one of {shapes}")
+    if grad_scale is not None and grad_scale.numel() != 1:
+        raise ValueError(f"grad_scale must have one element, not shape {tuple(grad_scale.shape)}")
+    _plan(params, backend).bind(operands).run(launch)
+    _increment_versions(params + state)
 
 
-def apply(operands: Operands, launch: Launch, backend: str | None) -> None:
-    """Updates, probes or restores the weights, as `launch.mode` says."""
-    _apply(_bind(operands, launch.written, backend), launch)
-
-
-def fused(operands: Operands, launch: Launch, backend: str | None) -> Tensor:
-    """The sums and the update that depends on them, in one call. Returns the sums."""
-    parts = _bind(operands, launch.written, backend)
-    if len(parts) == 1 and len(operands):
-        launch.sums = _new_sums(parts[0])
-        parts[0].run(_placed(launch, parts[0].device), sums=True, apply=True)
-    else:
-        launch.sums = _sum(parts, launch.paired)
-        _apply(parts, launch)
-    return launch.sums
-
-
-def _new_sums(part: _Part) -> Tensor:
-    shape = (len(part.operands) + 1, 3)
-    return torch.empty(shape, dtype=torch.float64, device=scalar_device(part.device))
-
-
-def _sum(parts: list[_Part], paired: bool) -> Tensor:
-    results = [_new_sums(part) for part in parts]
-    if not len(parts[0].operands):
-        return results[0].zero_()
-    for part, result in zip(parts, results, strict=True):
-        part._replace(write_backs=()).run(Launch(paired=paired, sums=result), True, False)
-    for result in results[1:]:
-        results[0] += result.to(results[0].device)
-    return results[0]
-
-
-def _apply(parts: list[_Part], launch: Launch) -> None:
-    if not len(parts[0].operands):
-        return
-    for part in parts:
-        part.run(_placed(launch, part.device), sums=False, apply=True)
-        launch = launch if len(parts) == 1 else replace(launch, stats=None)
-
-
-def _placed(launch: Launch, device: torch.device) -> Launch:
-    """The launch with its scalars on the device whose kernel will read them."""
-    device = scalar_device(device)
-    if launch.stats is not None and launch.stats.device != device:
-        launch.stats.data = launch.stats.to(device)
-    for name in ("sums", "grad_scale", "lr_scale"):
-        tensor = getattr(launch, name)
-        if tensor is not None and (
-            tensor.device != device or tensor.dtype != torch.float64 or not tensor.is_contiguous()
-        ):
-            moved: Any = {name: tensor.to(device, torch.float64).contiguous()}
-            launch = replace(launch, **moved)
-    return launch
-
-
-def _bind(operands: Operands, written: int, backend_name: str | None) -> list[_Part]:
-    """Everything that can be refused is refused here, before any device's kernel runs."""
-    leads = (operands.lead(row) for row in range(len(operands)))
-    lead = next((lead for lead in leads if lead is not None), None)
-    device = CPU if lead is None else lead.device
-    backend = select_backend(None if lead is None else backend_name, device)
-    if any(group.lr_factor is not None for group in operands.groups):
-        operands = replace(operands, groups=[_with_lr_on(g, device) for g in operands.groups])
-
-    table = extension.Table(operands.columns, operands.groups) if backend.needs_pointers else None
-    write_backs: Sequence[tuple[Tensor, Tensor]] = ()
-    if table is None or table.mixed_devices or table.irregular:
-        if len(by_device := _split_by_device(operands)) > 1:
-            return [part for each in by_device for part in _bind(each, written, backend_name)]
-        rows = range(len(operands)) if table is None else table.irregular
-        if operands.repair:
-            operands.repair(operands, rows)
-            if table is not None:
-                table = extension.Table(operands.columns, operands.groups)
-                rows = table.irregular
-        if rows:
-            operands, write_backs = stage(operands, rows, written, backend.needs_pointers)
-            if table is not None:
-                table = extension.Table(operands.columns, operands.groups)
-                if table.irregular:
-                    raise ValueError(
-                        f"the memory of entry {table.irregular[0]} cannot be addressed"
-                    )
-    if table is not None and written and (overlap := table.find_overlap(written)):
-        raise overlap_error(*overlap)
-    return [_Part(backend, device, operands, table, write_backs)]
-
-
-def _with_lr_on(group: Group, device: torch.device) -> Group:
-    if group.lr_factor is None:
-        return group
-    dtype = torch.float32 if group.lr_factor.dtype == torch.float32 else torch.float64
-    lr = group.lr_factor.to(scalar_device(device), dtype)
-    return group._replace(lr_factor=lr, lr_address=lr.data_ptr(), lr_dtype=DTYPES.index(dtype))
-
-
-def _split_by_device(operands: Operands) -> list[Operands]:
-    leads = map(operands.lead, range(len(operands)))
-    devices = [None if lead is None else lead.device for lead in leads]
-    distinct = [device for device in dict.fromkeys(devices) if device is not None]
-    if len(distinct) < 2:
-        return [operands]
-    parts = []
-    for device in distinct:
-        columns = list(operands.columns)
-        for column in (GRAD, PROBE_GRAD):
-            if columns[column] is not None:
-                pairs = zip(columns[column], devices, strict=True)
-                columns[column] = [tensor if at == device else None for tensor, at in pairs]
-        parts.append(replace(operands, columns=columns))
-    return parts
+@_op(
+    "step(Tensor(a!)[] params, Tensor[] grads, Tensor[] probe_grads, Tensor(b!)[] state, "
+    "Tensor[] saved, str rule, Tensor lr, float[] options, float r_max=10.0, "
+    "bool normalize=True, bool per_tensor=False, str? backend=None)",
+    returns_sums=True,
+)
+def _step(
+    params: Tensors,
+    grads: Tensors,
+    probe_grads: Tensors,
+    state: Tensors,
+    saved: Tensors,
+    rule: str,
+    lr: Tensor,
+    options: list[float],
+    r_max: float = 10.0,
+    normalize: bool = True,
+    per_tensor: bool = False,
+    backend: str | None = None,
+) -> Tensor:
+    lists = {Column.PARAM: params, Column.GRAD: grads, Column.SAVED: saved}
+    operands = _operands(lists | {Column.PROBE_GRAD: probe_grads}, state, rule, lr, options)
+    launch = Launch(from_saved=bool(saved), reduces=True, r_max=_checked_cap(r_max))
+    launch.normalize, launch.per_tensor = normalize, per_tensor
+    sums = _plan(params, backend).bind(operands).run(launch)
+    _increment_versions(params + state)
+    assert sums is not None
+    return sums

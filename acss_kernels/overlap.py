@@ -5,7 +5,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from acss_kernels.table import COLUMN_NAMES, Operands
+from acss_kernels.launch import Operands, argument_name
+from acss_kernels.layout import GRADIENTS
+from acss_kernels.reference.describe import Addresses
 
 
 class _Extent(NamedTuple):
@@ -18,22 +20,23 @@ class _Extent(NamedTuple):
 
 
 def overlap_error(column: int, row: int, other_column: int, other_row: int) -> ValueError:
-    first, second = f"{COLUMN_NAMES[column]}[{row}]", f"{COLUMN_NAMES[other_column]}[{other_row}]"
+    first, second = f"{argument_name(column)}[{row}]", f"{argument_name(other_column)}[{other_row}]"
     if (column, row) == (other_column, other_row):
         return ValueError(f"elements of {first} share memory with each other, and it is written")
     return ValueError(f"{first} and {second} share memory, and one of them is written")
 
 
-def check_exact_overlap(operands: Operands, written: int) -> None:
-    extents = []
-    for row, group in enumerate(operands.row_groups()):
-        for column, tensor in operands.cells(row, group):
-            if tensor.layout == torch.strided and tensor.numel() and (begin := tensor.data_ptr()):
+def check_exact_overlap(operands: Operands) -> None:
+    """For operands that were copied. The native table sees the copies, and not the originals."""
+    extents, addresses = [], Addresses()
+    for column, entries in enumerate(operands.columns):
+        for row, tensor in enumerate(entries or ()):
+            is_dense = isinstance(tensor, Tensor) and tensor.layout == torch.strided
+            if is_dense and tensor.numel() and operands.lead_column(row) is not None:
                 reach = sum((n - 1) * s for n, s in zip(tensor.shape, tensor.stride(), strict=True))
+                begin = addresses.of(tensor)
                 end = begin + (reach + 1) * tensor.element_size()
-                extents.append(
-                    _Extent(begin, end, bool(written >> column & 1), column, row, tensor)
-                )
+                extents.append(_Extent(begin, end, column not in GRADIENTS, column, row, tensor))
     open_extents: list[_Extent] = []
     for extent in sorted(extents, key=lambda extent: extent.begin):
         if extent.is_written and _overlaps_itself(extent):

@@ -1,17 +1,20 @@
-"""Allocates state as views of flat buffers."""
+"""Allocates the update rules' state, and the copy of the weights."""
 
 from collections import defaultdict
 from collections.abc import Sequence
+from itertools import accumulate
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from acss_kernels.launch import Group
+from acss_kernels.layout import COUNTERS, Column, column_dtype, storage_for
 from acss_kernels.native import extension
 from acss_kernels.rules import Settings, UpdateRule, rule_named
-from acss_kernels.table import CARRY, HALF_DTYPES, LOW_BITS, STATE0, STEP, column_dtype
 
-_ALIGNMENT = 64  # bytes: a cache line, which streaming stores need
+_CACHE_LINE = 64  # bytes; streaming stores need tensors that start on one
+_HUGE_PAGE = 2 << 20
 
 
 def dense_strides(like: Tensor) -> tuple[int, ...]:
@@ -19,62 +22,50 @@ def dense_strides(like: Tensor) -> tuple[int, ...]:
     return like.stride() if like.is_contiguous() else torch.empty_like(like, device="meta").stride()
 
 
-def has_strides(tensor: Tensor, strides: Sequence[int]) -> bool:
-    dimensions = zip(tensor.shape, tensor.stride(), strides, strict=True)
-    return not tensor.numel() or all(size == 1 or own == other for size, own, other in dimensions)
+def _advised(tensor: Tensor) -> Tensor:
+    """Touching fresh memory a small page at a time costs several sweeps over it."""
+    if tensor.nbytes > _HUGE_PAGE and tensor.is_cpu and type(tensor) is Tensor:
+        extension.advise_huge_pages(tensor.data_ptr(), tensor.nbytes)
+    return tensor
 
 
-def flat_views(params: Sequence[Tensor], column: int, fill: float | None = None) -> list[Tensor]:
-    """The column's tensor for each parameter, cut from one buffer per device and dtype."""
-    views: list[Any] = [None] * len(params)
+def state_dtypes(rule: UpdateRule, settings: Settings, param: Tensor) -> dict[int, torch.dtype]:
+    """The dtype of each state column that a step on this parameter uses."""
+    options = rule.options(settings)
+    group = Group(0, 0.0, options, rule.state_format(options))
+    grad = param.grad if param.is_leaf else None
+    grad_dtype = (
+        param.grad_dtype if grad is None and param.is_leaf else getattr(grad, "dtype", None)
+    )
+    if (storage := storage_for(param.dtype, grad_dtype, group.state_format)) < 0:
+        return {}
+    columns = group.state_columns(rule, storage)
+    return {column: column_dtype(storage, column, param.is_complex()) for column in columns}
+
+
+def empty_state(param: Tensor, column: int, dtype: torch.dtype) -> Tensor:
+    """Each has a storage of its own. Views of a shared one would each be pickled with all of it."""
+    # A tensor made under inference_mode could not be written outside it.
+    with torch.inference_mode(False):
+        if column in COUNTERS:
+            return torch.empty((), dtype=dtype, device=param.device)
+        return _advised(torch.empty_like(param, dtype=dtype))
+
+
+def flat_copies(params: Sequence[Tensor]) -> list[Tensor]:
+    """An empty tensor like each parameter, cut from one buffer for each device and dtype."""
+    copies: list[Any] = [None] * len(params)
     buckets = defaultdict(list)
     for index, param in enumerate(params):
         buckets[param.device, param.dtype].append(index)
-    # Buffers made under inference_mode could not be written outside it.
-    with torch.inference_mode(False):
-        for (device, param_dtype), indices in buckets.items():
-            dtype = column_dtype(column, param_dtype)
-            if column in (STEP, CARRY):
-                cut: Sequence[Tensor] = _buffer(len(indices), dtype, device, fill).unbind()
-            else:
-                cut = _cut([params[index] for index in indices], dtype, device, fill)
-            for index, view in zip(indices, cut, strict=True):
-                views[index] = view
-    return views
-
-
-def _cut(
-    params: list[Tensor], dtype: torch.dtype, device: torch.device, fill: float | None
-) -> list[Tensor]:
-    unit = _ALIGNMENT // dtype.itemsize
-    offsets = [0]
-    for param in params:
-        offsets.append(offsets[-1] + -(-param.numel() // unit) * unit)
-    buffer = _buffer(offsets.pop(), dtype, device, fill)
-    return [
-        buffer.as_strided(param.shape, dense_strides(param), offset)
-        for param, offset in zip(params, offsets, strict=True)
-    ]
-
-
-def _buffer(size: int, dtype: torch.dtype, device: torch.device, fill: float | None) -> Tensor:
-    buffer = torch.empty(size, dtype=dtype, device=device)
-    advise_huge_pages(buffer.untyped_storage())
-    if fill is not None:
-        buffer.fill_(complex(fill, fill) if dtype.is_complex else fill)
-    return buffer
-
-
-def advise_huge_pages(storage: torch.UntypedStorage) -> None:
-    """Touching fresh memory a small page at a time costs several sweeps over it."""
-    if storage.device.type == "cpu":
-        extension.advise_huge_pages(storage.data_ptr(), storage.nbytes())
-
-
-def initial_value(rule: UpdateRule, column: int, settings: Settings) -> float:
-    if column == STATE0 and rule.initial_value:
-        return settings[rule.initial_value]
-    return 1 if column == CARRY else 0
+    for (device, dtype), indices in buckets.items():
+        line = _CACHE_LINE // dtype.itemsize
+        starts = [0, *accumulate(-(-params[i].numel() // line) * line for i in indices)]
+        with torch.inference_mode(False):
+            buffer = _advised(torch.empty(starts[-1], dtype=dtype, device=device))
+            for i, start in zip(indices, starts, strict=False):
+                copies[i] = buffer.as_strided(params[i].shape, dense_strides(params[i]), start)
+    return copies
 
 
 def new_state(rule: str, params: Sequence[Tensor], **settings: Any) -> list[Tensor]:
@@ -84,11 +75,13 @@ def new_state(rule: str, params: Sequence[Tensor], **settings: Any) -> list[Tens
     any parameter has 16 bits.
     """
     spec = rule_named(rule)
-    checked = spec.checked_settings(settings)
-    used = spec.used_columns(spec.options(checked))
-    columns = [column for column in spec.keys if used >> column & 1 and column != LOW_BITS]
-    wanted = [(p, c, initial_value(spec, c, checked)) for c in columns for p in params]
-    if any(param.dtype in HALF_DTYPES for param in params):
-        wanted += [(p if p.dtype in HALF_DTYPES else p.new_empty(0), LOW_BITS, 0) for p in params]
-    # A buffer each: Inductor copies views that share one, and in torch 2.11 copies them back wrong.
-    return [flat_views([param], column, fill)[0] for param, column, fill in wanted]
+    completed = spec.completed(settings)
+    dtypes = [state_dtypes(spec, completed, param) for param in params]
+    return [
+        empty_state(param, column, own[column]).fill_(spec.initial_value(column, completed))
+        if column in own
+        else empty_state(param.new_empty(0), Column.LOW_BITS, torch.int16)
+        for column in spec.keys
+        if any(column in own for own in dtypes)
+        for param, own in zip(params, dtypes, strict=True)
+    ]

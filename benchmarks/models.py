@@ -28,7 +28,7 @@ class CharTransformer(nn.Module):
 
     def forward(self, tokens: Tensor) -> Tensor:
         mask = nn.Transformer.generate_square_subsequent_mask(tokens.shape[1], tokens.device)
-        hidden = self.embedding(tokens) + self.position
+        hidden = self.embedding(tokens) + self.position[: tokens.shape[1]]
         for layer in self.layers:
             hidden = layer(hidden, mask, is_causal=True)
         return self.head(hidden)

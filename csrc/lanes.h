@@ -6,15 +6,30 @@
 
 #include <cstring>
 
-#include "table.h"
+#include "plan.h"
 
 #ifdef __CUDACC__
 #include <cuda_fp16.h>
 #endif
 
-#define ACSS_LANEWISE template <class V> static ACSS_INLINE
+#define ACSS_LANEWISE \
+  template <class V>  \
+  static ACSS_INLINE
 
 namespace acss {
+
+// Turns an index that is known only at run time into one of these types.
+template <class... Types>
+struct TypeList {
+  static constexpr int kCount = sizeof...(Types);
+#ifdef __CUDACC__
+#pragma nv_exec_check_disable  // the visitor is host code or device code, as its caller is
+#endif
+  template <class Visitor>
+  static ACSS_INLINE void with(int64_t index, Visitor&& visit) {
+    ((index-- == 0 ? visit(Types{}) : void()), ...);
+  }
+};
 
 template <class To, class From>
 ACSS_INLINE To bit_cast(From from) {
@@ -33,7 +48,8 @@ ACSS_INLINE float root(float x) { return sqrtf(x); }
 ACSS_INLINE double root(double x) { return sqrt(x); }
 
 ACSS_LANEWISE auto is_finite(V x) { return x - x == 0; }
-ACSS_LANEWISE V magnitude(V x) { return float_of(bits_of(x) & 0x7fffffffu); }
+ACSS_INLINE float magnitude(float x) { return fabsf(x); }
+ACSS_INLINE double magnitude(double x) { return fabs(x); }
 
 #ifdef __CUDA_ARCH__
 ACSS_INLINE float half_to_float(uint16_t raw) { return __half2float(__ushort_as_half(raw)); }

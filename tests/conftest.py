@@ -1,7 +1,6 @@
 """`target` runs a test on each backend. Without a GPU, Triton and CUDA run in emulation."""
 
 import ctypes
-import gc
 import os
 import subprocess
 from pathlib import Path
@@ -11,8 +10,7 @@ import hypothesis
 import pytest
 import torch
 
-from acss_kernels import backends
-from acss_kernels.backends import cuda
+from acss_kernels import gpu, selection
 from acss_kernels.native import extension
 
 ROOT = Path(__file__).parent.parent
@@ -55,13 +53,6 @@ def seeded():
     torch.manual_seed(0)
 
 
-@pytest.fixture(autouse=True)
-def small_heap():
-    """Every optimizer's search for its model would otherwise scan all the imported frameworks."""
-    gc.collect()
-    gc.freeze()
-
-
 @pytest.fixture(scope="session")
 def data():
     folder = Path(os.environ.get("ACSS_DATA", ROOT.parent / "shared" / "data"))
@@ -80,8 +71,8 @@ def cuda_shim(tmp_path_factory):
     subprocess.run([os.environ.get("CXX", "c++"), *flags, source, "-o", library], check=True)
     launch = ctypes.PyDLL(str(library)).launch
 
-    def launch_kernel(image, settings, kernel):
-        arguments = (image.data_ptr(), settings.rule, settings.mode, *kernel)
+    def launch_kernel(settings, rule, kernel, stream):
+        arguments = (settings.data_ptr(), rule, *kernel)
         assert launch(*map(ctypes.c_int64, arguments)) == 0, "the kernel's threads deadlocked"
 
     return launch_kernel
@@ -92,9 +83,17 @@ def target(request, monkeypatch):
     backend = request.param
     if backend == "triton":
         pytest.importorskip("triton")
+    if not HAS_GPU:
+        # The check on first use has tests of its own, and is slow in emulation.
+        real = selection.fault
+        monkeypatch.setattr(selection, "fault", lambda n, d: None if n == backend else real(n, d))
     if backend == "cuda" and not HAS_GPU:
-        monkeypatch.setattr(cuda, "launch_kernel", request.getfixturevalue("cuda_shim"))
-        real = backends.obstacle
-        monkeypatch.setattr(backends, "obstacle", lambda n, d: None if n == "cuda" else real(n, d))
+        monkeypatch.setattr(gpu, "launch_cuda", request.getfixturevalue("cuda_shim"))
     yield Target(backend, "cuda" if HAS_GPU and backend != "cpu" else "cpu")
-    backends.select_backend.cache_clear()
+    selection.select_backend.cache_clear()
+
+
+@pytest.fixture(params=[0, 1], ids=["eager process", "compiling process"])
+def either_process(request, monkeypatch):
+    """Once torch.compile has been called, an optimizer's first step starts with a rehearsal."""
+    monkeypatch.setattr("acss.probe.observer.compiled_function_count", lambda: request.param)

@@ -34,8 +34,9 @@ def triton_variants():
     """Every rule and mode in float32, and in the other dtypes the sums and the widest rule."""
     from acss_kernels.backends.pointers import Kernel
     from acss_kernels.backends.triton import specialize
-    from acss_kernels.rules import RULES
     from acss_kernels.table import DTYPES, PROBE, UPDATE, Launch
+
+    from acss_kernels.rules import RULES
 
     for index, dtype in enumerate(DTYPES):
         yield f"sums {dtype}", *specialize(Launch(), Kernel(index, 0, 1, True, False), False)
@@ -48,10 +49,9 @@ def triton_variants():
 def compile_triton(architecture):
     """Through the JIT's own argument handling, as a launch would, with a driver that has no GPU."""
     import torch
+    from acss_kernels.backends.triton import COMPILE_OPTIONS
     from triton.backends.compiler import GPUTarget
     from triton.runtime import driver
-
-    from acss_kernels.backends.triton import COMPILE_OPTIONS
 
     driver.set_active(
         SimpleNamespace(

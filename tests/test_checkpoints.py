@@ -1,8 +1,14 @@
 import copy
+import gzip
 import io
+import json
+from functools import partial
+from pathlib import Path
 
 import pytest
 import torch
+import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict, set_state_dict
 
 import acss
 from helpers import assert_same, batches, closure_of, handing_over, network, snapshot
@@ -92,7 +98,7 @@ def test_low_bits_and_scalars_survive_loading(target, live):
         (lambda saved: saved["state"][2].update(step=torch.ones(2)), "one number"),
         (lambda saved: saved["state"][2].pop("exp_avg_sq"), "lacks"),
         (lambda saved: saved["param_groups"][0]["params"].pop(), "sizes"),
-        (lambda saved: saved["param_groups"][0]["acss"].update(version=2), "format version 2"),
+        (lambda saved: saved["param_groups"][0]["acss"].update(version=3), "format version 3"),
         (lambda saved: saved["param_groups"][0]["acss"].pop("memory"), "damaged"),
         (lambda saved: saved.pop("state"), "keys"),
     ],
@@ -141,3 +147,134 @@ def test_format_version_1_opens():
     # r = 1/(0.125 · 2) = 4, and the momentum becomes 0.5 · 2 + 4.
     assert param.item() == 1 - 0.125 * 5 and optimizer.state[param]["low_bits"] == 2**13
     assert (optimizer.stats.capped, optimizer.stats.skipped) == (3, 4)
+
+
+# Written by the code of format version 1, with every update rule, step-size rule and dtype. Each
+# has the weights after six steps, and where three more steps took them. Never edit this file.
+with gzip.open(Path(__file__).parent / "fixtures" / "format_1.pt.gz") as file:
+    FORMAT_1 = torch.load(io.BytesIO(file.read()), weights_only=True)
+FORMAT_1_RULES = {
+    "None": None,
+    "Curvature": acss.Curvature(1e3),
+    "held": acss.Curvature(1e3, 4, False),
+    "held per tensor": acss.Curvature(1e3, 4, scope="tensor"),
+    "Normalized": acss.Normalized(),
+    "Clipped": acss.Clipped(0.5),
+    "AutoLR": acss.AutoLR(),
+    "Polyak": acss.Polyak(max_step=0.05),
+    "StronglyAdapted": acss.StronglyAdapted(),
+}
+
+
+@pytest.mark.parametrize(
+    "saved", FORMAT_1, ids=lambda s: f"{s['case']}-{s['rule']}-{s['weights'][0].dtype}"
+)
+def test_format_1_resumes(saved):
+    params = [weight.clone().requires_grad_() for weight in saved["weights"]]
+    optimizer = getattr(acss, CASES[saved["case"]][0])(
+        params, step_size=FORMAT_1_RULES[saved["rule"]]
+    )
+    optimizer.load_state_dict(saved["state_dict"])
+    close = {"rtol": 0, "atol": 0, "check_dtype": False}
+    torch.testing.assert_close(
+        optimizer.state_dict()["state"], saved["state_dict"]["state"], **close
+    )
+
+    def closure():
+        optimizer.zero_grad()
+        loss = sum((p.double().square() + p.double().pow(4) / 8).sum() for p in params)
+        loss.backward()
+        return loss
+
+    if saved["rule"] == "AutoLR":  # which has changed since, and carries on at the rate that it had
+        optimizer.step(closure)
+        rate = dict(saved["state_dict"]["param_groups"][0]["acss"]["memory"])["rate"]
+        assert optimizer.stats.lr.item() == pytest.approx(rate)
+        return
+    for _ in range(3):
+        optimizer.step(closure)
+    tolerance = {2: 2e-2, 4: 1e-5, 8: 1e-12}[params[0].itemsize]
+    for param, later in zip(params, saved["later"], strict=True):
+        assert param.tolist() == pytest.approx(later, rel=tolerance, abs=tolerance)
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_without_a_rule_the_keys_are_torchs(case):
+    def keys(module, **extra):
+        model, (name, options) = network().float(), CASES[case]
+        train(
+            model,
+            optimizer := getattr(module, name)(model.parameters(), **options, **extra),
+            batches(1),
+        )
+        saved = optimizer.state_dict()
+        return [set(part) for part in (saved, *saved["param_groups"], *saved["state"].values())]
+
+    assert keys(acss, step_size=None) == keys(torch.optim)
+
+
+ROUTES = {
+    "plain": StateDictOptions(),
+    "flattened": StateDictOptions(flatten_optimizer_state_dict=True),
+    "full": StateDictOptions(full_state_dict=True),
+}
+
+
+def resume_through_dcp(folder, route, make_saver, make_loader, dtype=torch.float64):
+    """Returns the models of an unbroken run and of a resumed one."""
+
+    def build(make):
+        torch.manual_seed(0)
+        model = network(dropout=0).to(dtype)
+        model[1].bias.requires_grad_(False)
+        # torch cannot flatten an empty group, nor load one into its own optimizers.
+        empty = [{"params": []}] if route != "flattened" and make_saver is make_loader else []
+        return model, make([*empty, {"params": model.parameters()}])
+
+    def state_of(model, optimizer):
+        optimizer.zero_grad()
+        parts = get_state_dict(model, optimizer, options=ROUTES[route])
+        return dict(zip(("model_state_dict", "optim_state_dict"), parts, strict=True))
+
+    xs, first, second = batches(12), build(make_saver), build(make_loader)
+    train(*first, xs[:7])
+    saved = copy.deepcopy(state_of(*first))
+    if route != "full":
+        dcp.save(saved, checkpoint_id=folder)
+        dcp.load(saved := state_of(*second), checkpoint_id=folder)
+    set_state_dict(*second, **saved, options=ROUTES[route])
+    train(*first, xs[7:]), train(*second, xs[7:])
+    return first[0].state_dict(), second[0].state_dict()
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+@pytest.mark.parametrize("route", ROUTES)
+@pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("name", ["AdamW", "Adagrad"])
+@pytest.mark.parametrize(
+    "rule", [None, acss.Curvature(1e3), acss.Curvature(1e3, 3), acss.AutoLR()], ids=str
+)
+def test_distributed_checkpoints_in_one_process(rule, name, dtype, route, tmp_path):
+    make = partial(getattr(acss, name), step_size=rule)
+    assert_same(*resume_through_dcp(tmp_path, route, make, make, dtype))
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+@pytest.mark.parametrize("route", ROUTES)
+@pytest.mark.parametrize("order", [1, -1], ids=["to torch", "from torch"])
+def test_distributed_checkpoints_pass_to_and_from_torch(route, order, tmp_path):
+    makers = [partial(acss.AdamW, step_size=None), torch.optim.AdamW][::order]
+    torch.testing.assert_close(*resume_through_dcp(tmp_path, route, *makers))
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+def test_a_distributed_checkpoint_of_format_1_opens(tmp_path):
+    saved = next(each for each in FORMAT_1 if each["rule"] == "held")
+    dcp.save(saved["state_dict"], checkpoint_id=tmp_path)
+    params = [weight.clone() for weight in saved["weights"]]
+    optimizer = acss.AdamW(params, step_size=FORMAT_1_RULES["held"])
+    optimizer.step(handing_over(optimizer, params, [torch.ones_like(param) for param in params]))
+    dcp.load(loaded := optimizer.state_dict(), checkpoint_id=tmp_path)
+    optimizer.load_state_dict(loaded)
+    memory = json.loads(optimizer.state_dict()["param_groups"][0]["acss"]["memory"])
+    assert memory == dict(saved["state_dict"]["param_groups"][0]["acss"]["memory"])

@@ -10,7 +10,13 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch import nn
-from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict, set_state_dict
+from torch.distributed.checkpoint.state_dict import (
+    StateDictOptions,
+    get_state_dict,
+    set_model_state_dict,
+    set_optimizer_state_dict,
+    set_state_dict,
+)
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.distributed.optim import ZeroRedundancyOptimizer
@@ -19,9 +25,11 @@ from torch.distributed.tensor import parallel as tp
 from torch.nn.parallel import DistributedDataParallel
 
 import acss
+from acss.distributed import reduce_over
 from helpers import assert_same, batches, closure_of, loss_of
 from ranks import on_ranks
 from stacks import RULES, STEPS, TOLERANCE, optimizer_for, oracle_after
+from stateful import PARTS
 
 DATA = batches(STEPS, rows=16)
 
@@ -181,7 +189,7 @@ def bfloat16_shards_keep_their_low_bits():
 def refusals():
     model = DistributedDataParallel(network())
     with pytest.raises(NotImplementedError, match="ZeroRedundancyOptimizer"):
-        ZeroRedundancyOptimizer(model.parameters(), acss.AdamW)
+        train("Curvature", model, optimizer=ZeroRedundancyOptimizer(model.parameters(), acss.AdamW))
     plain = ZeroRedundancyOptimizer(
         model.parameters(), acss.AdamW, step_size=None, **RULES["None"][1]
     )
@@ -216,18 +224,127 @@ def resume(rule, folder, flatten):
     assert_right(rule, model)
 
 
+def resume_from_rank_0(rule):
+    optimizer = train(rule, model := sharded(network()), data=DATA[:4])
+    full = StateDictOptions(full_state_dict=True, cpu_offload=True, broadcast_from_rank0=True)
+    if not optimizer.state:  # torch cannot load a full checkpoint without a tensor in it
+        return
+    checkpoint = checkpoint_of(model, optimizer, full)
+    assert bool(checkpoint["optim_state_dict"]) == (dist.get_rank() == 0)
+    optimizer = optimizer_for(rule, (model := sharded(network())).parameters())
+    set_model_state_dict(model, checkpoint["model_state_dict"], options=full)
+    set_optimizer_state_dict(model, optimizer, checkpoint["optim_state_dict"], options=full)
+    train(rule, model, data=DATA[4:], optimizer=optimizer)
+    assert_right(rule, model)
+
+
+def resume_through_accelerate(folder):
+    from accelerate import Accelerator, FullyShardedDataParallelPlugin
+    from accelerate.utils import load_fsdp_optimizer, save_fsdp_optimizer
+
+    accelerator, rule = Accelerator(cpu=True), "Curvature-held"
+    for kind in ("FULL_STATE_DICT", "SHARDED_STATE_DICT"):
+        plugin = FullyShardedDataParallelPlugin(
+            fsdp_version=2, state_dict_type=kind, sync_module_states=False
+        )
+        optimizer = train(rule, model := sharded(network()), data=DATA[:4])
+        optimizer.zero_grad()
+        save_fsdp_optimizer(plugin, accelerator, optimizer, model, folder)
+        optimizer = optimizer_for(rule, model.parameters())
+        load_fsdp_optimizer(plugin, accelerator, optimizer, model, folder)
+        train(rule, model, data=DATA[4:], optimizer=optimizer)
+        assert_right(rule, model)
+
+
+def averaging_by_hand():
+    def average(model):
+        for param in model.parameters():
+            dist.all_reduce(param.grad.div_(dist.get_world_size()))
+
+    optimizer = optimizer_for("Curvature", (model := network()).parameters())
+    acss.measure(optimizer, closure_of(model, own_rows(DATA[0])))
+    average(model)
+    with pytest.raises(RuntimeError, match="Move the averaging"):
+        optimizer.step()
+    optimizer.zero_grad()
+    for x in DATA:
+        optimizer.step(lambda x=x: (closure_of(model, own_rows(x))(), average(model)))
+    assert_right("Curvature", model)
+
+
+def clipping_in_jobs_that_are_unrelated():
+    optimizer = optimizer_for("Curvature", (model := network()).parameters())
+    for x in DATA:
+        acss.measure(optimizer, closure_of(model, x))
+        nn.utils.clip_grad_norm_(model.parameters(), 0.1)
+        optimizer.step()
+    oracle_after("Curvature", network(), DATA, clip=0.1).assert_matches(whole(model), TOLERANCE)
+
+
+def pipeline_stages_are_refused():
+    stage, x = nn.Linear(5, 5).double(), DATA[0].clone()
+
+    def closure():
+        if dist.get_rank() == 1:
+            dist.recv(x, 0)
+        stage(x).square().mean().backward()
+        if dist.get_rank() == 0:
+            dist.send(stage(x).detach(), 1)
+
+    with pytest.raises(NotImplementedError, match="Pipeline"):
+        acss.AdamW(stage.parameters()).step(closure)
+
+
+def one_ranks_next_batch_stops_every_rank():
+    for model in (DistributedDataParallel(network()), sharded(network())):
+        loader = iter(DATA if dist.get_rank() else DATA[:1].expand_as(DATA))
+        with pytest.raises(RuntimeError, match="does not repeat"):
+            acss.AdamW(model.parameters()).step(
+                lambda m=model, xs=loader: closure_of(m, next(xs))()
+            )
+
+
+def stateful_parts_count_one_evaluation():
+    for wrap in (DistributedDataParallel, sharded):
+        parts = (PARTS[name]() for name in ("batch norm", "teacher", "experts"))
+        model = wrap(inner := nn.Sequential(nn.Linear(5, 4), *parts, nn.Linear(4, 2)).double())
+        train("Curvature", model)
+        assert inner[1].num_batches_tracked == inner[2].calls == inner[3].histogram[0] == STEPS
+
+
+def a_group_without_the_cpu_gets_its_sums_elsewhere():
+    with (
+        mock.patch.object(dist, "get_backend_config", return_value="meta:nccl"),
+        mock.patch.object(dist, "all_reduce", side_effect=KeyError) as all_reduce,
+        pytest.raises(KeyError),
+    ):
+        reduce_over(dist.group.WORLD, torch.ones(1))
+    assert all_reduce.call_args.args[0].is_meta
+
+
 def for_every_rule(*scenarios):
     return [partial(scenario, rule) for scenario in scenarios for rule in RULES]
 
 
-def test_two_ranks():
+def test_two_ranks(tmp_path):
     scenarios = for_every_rule(
         ddp,
         ddp_with_bucket_views_unused_parameters_and_no_sync,
         fsdp2_that_stays_gathered_with_measure,
         tensor_parallelism_beside_plain_parameters,
         sequence_parallelism_with_partial_gradients,
+        resume_from_rank_0,
     )
+    scenarios += [
+        averaging_by_hand,
+        clipping_in_jobs_that_are_unrelated,
+        pipeline_stages_are_refused,
+    ]
+    scenarios += [one_ranks_next_batch_stops_every_rank, stateful_parts_count_one_evaluation]
+    scenarios += [
+        a_group_without_the_cpu_gets_its_sums_elsewhere,
+        partial(resume_through_accelerate, tmp_path),
+    ]
     scenarios += [collectives_per_step, one_ranks_overflow_skips_every_rank, refusals]
     on_ranks(2, [*scenarios, bfloat16_shards_keep_their_low_bits])
 
@@ -242,8 +359,10 @@ def test_four_ranks_then_a_resume_on_two(tmp_path):
 
 
 def test_deepspeed_is_refused():
-    """DeepSpeed's ZeRO steps the client optimizer from its own modules, on its partitions."""
-    optimizer = acss.AdamW(network().parameters(), step_size=acss.Normalized())
-    caller = {"__name__": "deepspeed.runtime.zero.stage_1_and_2", "optimizer": optimizer}
+    """DeepSpeed's ZeRO marks the parameters, and puts its own partition in their place."""
+    optimizer = acss.AdamW(params := list(network().parameters()), step_size=acss.Normalized())
+    for param in params:
+        param._hp_mapping = None
+    optimizer.param_groups[0]["params"] = [torch.ones(9, requires_grad=True)]
     with pytest.raises(NotImplementedError, match="DeepSpeed"):
-        exec("optimizer.step()", caller)
+        optimizer.step()

@@ -104,7 +104,7 @@ def test_strides(target, step_size, ones):
 
 def test_harmless_strides_stay_on_the_fast_path(target, descend, ones, monkeypatch):
     if target.backend != "reference":
-        monkeypatch.delattr("acss_kernels.ops.stage")
+        monkeypatch.delattr("acss_kernels.staging.Copy")
     descend([param := ones(2, 1, 100)], [ones(200).as_strided((2, 1, 100), (100, 1, 1))])
     assert all_are(0.5, param)
 

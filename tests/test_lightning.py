@@ -1,19 +1,24 @@
 import copy
 import csv
 import logging
+from functools import partial
 
 import lightning as L
 import pytest
+import pytorch_lightning
 import torch
 from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.plugins import MixedPrecision
-from lightning.pytorch.strategies import DDPStrategy
+from lightning.pytorch.strategies import DDPStrategy, ModelParallelStrategy
+from lightning.pytorch.tuner import Tuner
+from torch.distributed.fsdp import fully_shard
 from torch.utils.data import DataLoader
 from torchmetrics import SumMetric
 
 import acss
 from acss.lightning import ProbeCallback
 from helpers import batches, loss_of, network, objective
+from oracle import Oracle
 from ranks import on_ranks
 from stacks import RULES, STEPS, TOLERANCE, in_thirds, optimizer_for, oracle_after
 
@@ -136,6 +141,202 @@ def test_manual_optimization_uses_measure():
     oracle_after("Curvature", net, DATA).assert_matches(module.parameters(), TOLERANCE)
 
 
+def fit_plainly(module_class, rule="Curvature", rows=12, data=DATA, **options):
+    """Returns the trained module, and its network as it began."""
+    module = module_class(rule, copy.deepcopy(net := network(dropout=0)))
+    trainer_for(precision="64-true", **options).fit(module, loader(data, rows))
+    return module, net
+
+
+def test_the_other_package_name():
+    class Other(pytorch_lightning.LightningModule):
+        def training_step(self, batch):
+            return loss_of(self.net, batch["x"])
+
+        def configure_optimizers(self):
+            return optimizer_for("Curvature", self.parameters())
+
+    module = Other()
+    module.net = copy.deepcopy(net := network(dropout=0))
+    quiet = {"enable_checkpointing": False, "enable_progress_bar": False, "logger": False}
+    trainer = pytorch_lightning.Trainer(
+        accelerator="cpu", max_epochs=1, callbacks=[ProbeCallback()], precision="64-true", **quiet
+    )
+    trainer.fit(module, loader(DATA, 12))
+    oracle_after("Curvature", net, DATA).assert_matches(module.parameters(), TOLERANCE)
+
+
+@pytest.mark.parametrize("where", ["in place", "rebinding", "callback", "before the step"])
+def test_an_edit_after_the_last_backward_pass_counts_as_clipping(where):
+    def clip(module):
+        grads = [param.grad for param in module.parameters()]
+        scale = (0.1 / (torch.nn.utils.get_total_norm(grads) + 1e-6)).clamp(max=1)
+        for param in module.parameters():
+            param.grad = param.grad.mul_(scale) if where == "in place" else param.grad * scale
+
+    class Clipping(L.Callback):
+        def on_after_backward(self, trainer, module):
+            clip(module)
+
+    hook = "on_before_optimizer_step" if where == "before the step" else "on_after_backward"
+    hooks = {} if where == "callback" else {hook: lambda self, *_: clip(self)}
+    callbacks = [Clipping()] * (where == "callback") + [ProbeCallback()]
+    module, net = fit_plainly(type("Editing", (Module,), hooks), callbacks=callbacks)
+    oracle_after("Curvature", net, DATA, clip=0.1).assert_matches(module.parameters(), TOLERANCE)
+
+
+def test_an_edit_between_micro_batches_is_replayed():
+    class Halving(Module):
+        def on_after_backward(self):
+            if self.rows_seen.update_count % 2:
+                for param in self.parameters():
+                    param.grad = param.grad / 2
+
+    def loss(model, x):
+        return loss_of(model, x[:6]) / 4 + loss_of(model, x[6:]) / 2
+
+    module, net = fit_plainly(Halving, rows=6, accumulate_grad_batches=2)
+    oracle_after("Curvature", net, DATA, loss).assert_matches(module.parameters(), TOLERANCE)
+
+
+def test_an_epoch_that_is_cut_short_and_batches_that_are_skipped():
+    class Irregular(Module):
+        def on_train_batch_start(self, batch, index):
+            return -1 if (self.current_epoch, index) == (0, 3) else None
+
+        def training_step(self, batch, index):
+            return None if index > 2 else super().training_step(batch, index)
+
+    module, net = fit_plainly(Irregular, data=DATA[:6], max_epochs=2, accumulate_grad_batches=2)
+    oracle = oracle_after(
+        "Curvature",
+        net,
+        [DATA[:2], DATA[:2], DATA[2:3]],
+        lambda m, xs: sum(loss_of(m, x) for x in xs) / 2,
+    )
+    oracle.assert_matches(module.parameters(), TOLERANCE)
+
+
+def test_a_batch_transform_with_weights():
+    class Transforming(Module):
+        def on_after_batch_transfer(self, batch, index):
+            return {"x": batch["x"] * self.net[0].weight[0]}
+
+    module, net = fit_plainly(Transforming)
+    oracle = oracle_after("Curvature", net, DATA, lambda m, x: loss_of(m, x * m[0].weight[0]))
+    oracle.assert_matches(module.parameters(), TOLERANCE)
+
+
+def test_an_optimizer_that_is_replaced_during_fit():
+    class Replacing(L.Callback):
+        def on_train_epoch_start(self, trainer, module):
+            trainer.optimizers = [module.configure_optimizers()]
+
+    module, net = fit_plainly(
+        Module, data=DATA[:3], max_epochs=2, callbacks=[Replacing(), ProbeCallback()]
+    )
+    oracle = oracle_after("Curvature", net, DATA[:3])
+    oracle.states = [{} for _ in oracle.states]
+    for x in DATA[:3]:
+        oracle.step(*objective(net, lambda model, x=x: loss_of(model, x)))
+    oracle.assert_matches(module.parameters(), TOLERANCE)
+
+
+@pytest.mark.parametrize("rule", ["Curvature", "Polyak"])
+def test_weight_averaging_with_batch_norm(rule):
+    averaging = L.pytorch.callbacks.StochasticWeightAveraging(1e-3, swa_epoch_start=2)
+    module, _ = fit_plainly(
+        Module, rule, data=DATA[:3], max_epochs=3, callbacks=[averaging, ProbeCallback()]
+    )
+    assert module.trainer.current_epoch == 4 and module.trainer.optimizers[0].stats.skipped == 0
+
+
+@pytest.mark.parametrize("tool", ["lr_find", "scale_batch_size"])
+def test_the_tuner_leaves_a_run_that_is_right(tool, tmp_path):
+    class Tunable(Module):
+        batch_size = 12
+
+        def train_dataloader(self):
+            return loader(DATA, self.batch_size)
+
+    module = Tunable("Curvature", copy.deepcopy(net := network(dropout=0)))
+    tuner = Tuner(trainer := trainer_for(precision="64-true", default_root_dir=tmp_path))
+    if tool == "lr_find":
+        assert (
+            len(
+                tuner.lr_find(module, max_lr=1e-4, num_training=12, update_attr=False).results[
+                    "loss"
+                ]
+            )
+            == 12
+        )
+    else:
+        assert tuner.scale_batch_size(module, init_val=4, max_trials=2) > 4
+    module.batch_size = 12
+    trainer.fit(module)
+    oracle_after("Curvature", net, DATA).assert_matches(module.parameters(), TOLERANCE)
+
+
+def test_the_rate_monitor_shows_the_rate_in_effect(tmp_path):
+    monitor = L.pytorch.callbacks.LearningRateMonitor("step")
+    options = {"logger": CSVLogger(tmp_path), "log_every_n_steps": 1}
+    module, _ = fit_plainly(Module, "Polyak", callbacks=[monitor, ProbeCallback()], **options)
+    with open(options["logger"].experiment.metrics_file_path) as file:
+        rates = [float(row["acss/lr"]) for row in csv.DictReader(file) if row["acss/lr"]]
+    assert [float(lr) for lr in monitor.lrs["lr-SGD"][1:]] == pytest.approx(rates[:-1])
+    assert module.trainer.optimizers[0].param_groups[0]["lr"] == 0.1
+
+
+def test_manual_optimization_with_a_closure():
+    class Manual(Module):
+        automatic_optimization = False
+
+        def training_step(self, batch, index):
+            self.optimizers().step(lambda: self.manual_backward(loss_of(self.net, batch["x"])))
+
+    module, net = fit_plainly(Manual, callbacks=[])
+    oracle_after("Curvature", net, DATA).assert_matches(module.parameters(), TOLERANCE)
+
+
+@pytest.mark.parametrize("framework", ["manual", "fabric"])
+def test_a_hidden_grad_scaler_is_found(framework):
+    net, x = network(dropout=0, batch_norm=False).float(), DATA[0].float()
+    scaler, rule = torch.amp.GradScaler("cpu", 1024.0), acss.Curvature(1e9)
+    oracle = Oracle("SGD", net.parameters(), rule, lr=0.05)
+    oracle.step(*objective(net, lambda model: loss_of(model, DATA[0])))
+    inner = acss.SGD(net.parameters(), 0.05, step_size=rule)
+
+    def step(model, optimizer, backward):
+        acss.measure(optimizer, lambda: backward(loss_of(model, x)))
+        optimizer.step()
+
+    class Manual(Module):
+        automatic_optimization = False
+
+        def training_step(self, batch, index):
+            step(self.net, self.optimizers(), self.manual_backward)
+
+        def configure_optimizers(self):
+            return inner
+
+    if framework == "manual":
+        plugins = [MixedPrecision("16-mixed", "cpu", scaler)]
+        trainer_for(callbacks=[], plugins=plugins).fit(Manual(None, net), loader(DATA[:1], 12))
+    else:
+        plugins = [L.fabric.plugins.MixedPrecision("16-mixed", "cpu", scaler)]
+        fabric = L.Fabric(accelerator="cpu", plugins=plugins)
+        step(*fabric.setup(net, inner), fabric.backward)
+    assert inner.stats.ratio.item() == pytest.approx(oracle.ratios[0], rel=0.1)
+
+
+def test_a_rule_from_a_config_file_gets_its_own_defaults():
+    parser = pytest.importorskip("jsonargparse").ArgumentParser(exit_on_error=False)
+    parser.add_class_arguments(acss.AdamW, "optimizer", skip={"params"}, instantiate=False)
+    for name in ("AutoLR", "Curvature", "StronglyAdapted"):
+        config = parser.parse_object({"optimizer": {"step_size": {"class_path": f"acss.{name}"}}})
+        assert parser.instantiate(config).optimizer.step_size == getattr(acss, name)()
+
+
 def fit_on_a_rank():
     for rule in RULES:
         torch.manual_seed(0)
@@ -152,5 +353,36 @@ def fit_on_a_rank():
         oracle_after(rule, net, DATA).assert_matches(module.parameters(), TOLERANCE)
 
 
-def test_two_processes():
-    on_ranks(2, [fit_on_a_rank])
+def resume_under_fsdp2(folder):
+    class Sharded(Module):
+        def configure_model(self):
+            fully_shard(self.net, mesh=self.device_mesh["data_parallel"])
+
+        def training_step(self, batch, index):
+            return loss_of(self.net, batch["x"])
+
+    class Strategy(ModelParallelStrategy):
+        def setup_distributed(self):
+            """The ranks have met already."""
+
+    torch.manual_seed(0)
+    net, rank = network(dropout=0, batch_norm=False), torch.distributed.get_rank()
+    for is_distributed in (False, True):
+        path = folder / f"{is_distributed}.ckpt"
+        for epochs, data in enumerate((DATA[:4], DATA[4:]), start=1):
+            strategy = Strategy(2, 1, save_distributed_checkpoint=is_distributed)
+            options = {"strategy": strategy, "devices": 2, "use_distributed_sampler": False}
+            trainer = trainer_for(max_epochs=epochs, **options)
+            module = Sharded("Curvature-held", copy.deepcopy(net))
+            trainer.fit(
+                module,
+                loader(data.chunk(2, dim=1)[rank], 6),
+                ckpt_path=path if epochs > 1 else None,
+            )
+            trainer.save_checkpoint(path)
+        weights = [param.full_tensor() for param in module.parameters()]
+        oracle_after("Curvature-held", net, DATA).assert_matches(weights, TOLERANCE)
+
+
+def test_two_processes(tmp_path):
+    on_ranks(2, [fit_on_a_rank, partial(resume_under_fsdp2, tmp_path)])

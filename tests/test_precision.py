@@ -1,5 +1,6 @@
 """16-bit weights, autocast, GradScaler and accelerate."""
 
+import copy
 from contextlib import nullcontext
 from functools import partial
 
@@ -204,3 +205,60 @@ def test_accelerate_with_accumulation(rule):
         optimizer.step()
         optimizer.zero_grad()
     oracle.assert_matches(model.parameters(), TOLERANCE)
+
+
+@pytest.mark.parametrize("rule", RULES)
+def test_accelerates_own_accumulation_loop(rule):
+    oracle = oracle_after(rule, model := network(), DATA, in_thirds)
+    accelerator = Accelerator(cpu=True, gradient_accumulation_steps=3)
+    model, optimizer = accelerator.prepare(model, optimizer_for(rule, model.parameters()))
+    for index, part in enumerate(DATA.flatten(0, 1).split(4)):
+        if index % 3 == 0:
+            torch.manual_seed(index // 3)
+
+        def closure():
+            accelerator.backward(loss := loss_of(model, part))  # noqa: B023
+            return loss
+
+        with accelerator.accumulate(model):
+            acss.measure(optimizer, closure)
+            optimizer.step()
+            optimizer.zero_grad()
+    oracle.assert_matches(model.parameters(), TOLERANCE)
+    assert model[1].num_batches_tracked == 3 * STEPS
+
+
+@pytest.mark.parametrize("compiles", [False, True])
+def test_autocast_that_starts_later(compiles):
+    images, labels = DIGITS[0].float() / 8 - 1, DIGITS[1]
+    model = mlp(64, 64, 10, activation=nn.Tanh)
+    forward = torch.compile(model, backend="aot_eager") if compiles else model
+    optimizer = acss.SGD(model.parameters(), 1e-4, step_size=acss.Curvature(1e9))
+    optimizer.register_step_post_hook(lambda *_: model.load_state_dict(start))
+    start, ratios = copy.deepcopy(model.state_dict()), []
+
+    def closure(step):
+        with torch.autocast("cpu", enabled=step >= 4):
+            F.cross_entropy(forward(images).float(), labels).backward()
+
+    for step in range(7):
+        optimizer.step(partial(closure, step))
+        ratios.append(optimizer.stats.ratio.item())
+    assert ratios[4:] == pytest.approx(ratios[:3], rel=0.25)
+
+
+def test_tf32_stretches_the_probe_only_where_it_rounds(monkeypatch, request):
+    request.addfinalizer(lambda: torch.set_float32_matmul_precision("highest"))
+    torch.set_float32_matmul_precision("high")
+    for rounds in (False, True):
+        monkeypatch.setattr("acss.probe.rounding._takes_effect", lambda *_, rounds=rounds: rounds)
+        model = network(dropout=0).float()
+        optimizer, probed = acss.SGD(model.parameters(), 1e-5), []
+        start = model[0].weight.detach().clone()
+
+        def closure(model=model, start=start, probed=probed):
+            probed.append((model[0].weight - start).norm().item())
+            loss_of(model, DATA[0].float()).backward()
+
+        optimizer.step(closure)
+        assert (max(probed) > 1e-3) == rounds

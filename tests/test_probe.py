@@ -2,9 +2,11 @@
 
 import copy
 import gc
+import itertools
 import math
 import random
 import signal
+import sys
 import threading
 import tracemalloc
 
@@ -14,7 +16,7 @@ import torch
 from torch import nn
 
 import acss
-from acss import discovery
+from acss_kernels.plan import Binding
 from helpers import (
     assert_same,
     batches,
@@ -31,12 +33,7 @@ UNCAPPED = acss.Curvature(r_max=1e6)
 X = batches(1)[0]
 
 
-@pytest.fixture(params=[0, 1], ids=["eager process", "compiling process"])
-def either_discovery(request, monkeypatch):
-    monkeypatch.setattr(discovery, "compiled_frame_count", lambda: request.param)
-
-
-def test_measure_leaves_what_one_evaluation_leaves(either_discovery):
+def test_measure_leaves_what_one_evaluation_leaves():
     model, critic = network(), nn.Sequential(nn.BatchNorm1d(2), nn.Linear(2, 1)).double()
     everything = nn.ModuleList(copy.deepcopy([model, critic]))
 
@@ -73,9 +70,9 @@ def test_every_global_generator_is_replayed():
 
     for _ in range(4):
         optimizer.step(closure)
-    assert draws[::2] == draws[1::2] and all(
-        len(set(column)) == 4 for column in zip(*draws, strict=True)
-    )
+    firsts = [draw for draw, _ in itertools.groupby(draws)]
+    assert len(draws) >= 2 * len(firsts) and len(firsts) == 4
+    assert all(len(set(column)) == 4 for column in zip(*draws, strict=True))
 
 
 def test_buffers_that_feed_the_forward_pass_are_rewound():
@@ -171,12 +168,17 @@ def test_ctrl_c_right_after_the_probes_kernel(monkeypatch, request):
     # A shell makes its background jobs ignore the signal.
     previous = signal.signal(signal.SIGINT, signal.default_int_handler)
     request.addfinalizer(lambda: signal.signal(signal.SIGINT, previous))
-    model, apply = network(), acss.step.ops.apply
+    model, run = network(), Binding.run
     optimizer = acss.Adam(model.parameters(), lr=0.1)
     before = snapshot(optimizer)
-    monkeypatch.setattr(
-        acss.step.ops, "apply", lambda *a: (apply(*a), signal.raise_signal(signal.SIGINT))
-    )
+
+    def run_and_interrupt(binding, launch):
+        sums = run(binding, launch)
+        if launch.decides:
+            signal.raise_signal(signal.SIGINT)
+        return sums
+
+    monkeypatch.setattr(Binding, "run", run_and_interrupt)
     with pytest.raises(KeyboardInterrupt):
         optimizer.step(closure_of(model, X))
     assert_same(snapshot(optimizer), before)
@@ -192,7 +194,7 @@ def test_an_enclosing_autocast_does_not_hide_the_probe():
     assert optimizer.stats.ratio < 10
 
 
-def test_two_threads_step_at_once(either_discovery):
+def test_two_threads_step_at_once():
     def train(model):
         optimizer = acss.AdamW(model.parameters(), step_size=UNCAPPED)
         for _ in range(60):
@@ -227,21 +229,15 @@ def test_memory_is_flat_and_steps_allocate_nothing_large():
     closure = handing_over(optimizer, [param], [torch.ones(4096)], [torch.zeros(4096)])
     tracemalloc.start()
     sizes = []
-    for steps in (100, 10_000):
+    for steps in (100, 3000):
         for _ in range(steps):
             optimizer.step(closure)
         gc.collect()
+        sys._clear_type_cache()  # which keeps up to 4,096 of the names that torch has looked up
         sizes.append(tracemalloc.get_traced_memory()[0])
     tracemalloc.stop()
-    assert sizes[1] - sizes[0] < 20_000
+    assert sizes[1] - sizes[0] < 6000
     with torch.profiler.profile(profile_memory=True) as profile:
         optimizer.step(closure)
     # The largest is the random generator's state.
     assert max(event.self_cpu_memory_usage for event in profile.events()) < param.nbytes / 2
-
-
-def test_a_model_that_gc_freeze_hides_is_found():
-    model = network()
-    gc.freeze()
-    assert model in discovery.models_holding(model.parameters())
-    assert not any(found is model for found in gc.get_objects())

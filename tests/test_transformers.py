@@ -111,6 +111,80 @@ def test_the_default_optimizer_follows_the_arguments(tmp_path):
     assert found == [(0.3, (0.9, 0.9), 0.2), (0.3, (0.9, 0.9), 0)]
 
 
+def plain_arguments(folder, **options):
+    quiet = {"use_cpu": True, "report_to": "none", "disable_tqdm": True, "save_strategy": "no"}
+    return transformers.TrainingArguments(folder, **{"max_steps": 4} | quiet | options)
+
+
+ROWS = [{"x": row, "labels": torch.tensor([0])} for row in DATA.flatten(0, 1)]
+AT_ITS_CAP = acss.Curvature(1.0, normalize=False)  # which makes ACSS the plain optimizer
+
+
+@pytest.mark.parametrize("optim", ["adamw_torch", "adamw_torch_fused", "sgd", "adagrad", "rmsprop"])
+def test_optim_is_honoured_also_in_a_second_run(optim, tmp_path):
+    def train(cls, **options):
+        torch.manual_seed(0)
+        arguments = plain_arguments(tmp_path, optim=optim, learning_rate=1e-3, weight_decay=0.1)
+        trainer = cls(Model(network()), arguments, train_dataset=ROWS, **options)
+        trainer.train(), trainer.train()
+        return trainer.model.state_dict()
+
+    torch.testing.assert_close(train(Trainer, step_size=AT_ITS_CAP), train(transformers.Trainer))
+
+
+def test_an_optim_that_we_lack_is_refused(tmp_path):
+    trainer = Trainer(
+        Model(network()), plain_arguments(tmp_path, optim="adafactor"), train_dataset=ROWS
+    )
+    with pytest.raises(ValueError, match="Adafactor"):
+        trainer.train()
+
+
+def test_each_trial_of_a_search_has_its_own_rate(tmp_path):
+    rates = []
+
+    class Spy(transformers.TrainerCallback):
+        def on_train_begin(self, *args, optimizer, **kwargs):
+            rates.append(optimizer.param_groups[0]["initial_lr"])
+
+    options = {"train_dataset": ROWS, "eval_dataset": ROWS, "callbacks": [Spy()]}
+    arguments = plain_arguments(tmp_path, prediction_loss_only=True)
+    trainer = Trainer(model_init=lambda: Model(network()), args=arguments, **options)
+    trainer.hyperparameter_search(
+        lambda trial: {"learning_rate": 10.0 ** -(trial.number + 1)},
+        lambda _: 0.0,
+        3,
+        backend="optuna",
+    )
+    assert rates == [0.1, 0.01, 0.001]
+
+
+@pytest.mark.parametrize("in_probe", [False, True])
+def test_a_retry_after_running_out_of_memory_starts_clean(in_probe, tmp_path):
+    def train(cls, **options):
+        class Hungry(Model):
+            def forward(self, x, labels, num_items_in_batch=None, **kwargs):
+                is_now = not (cls is Trainer and in_probe) or trainer.optimizer.optimizer.probing
+                if len(x) > 7 and is_now:
+                    raise torch.OutOfMemoryError("CUDA out of memory.")
+                return super().forward(x, labels, num_items_in_batch)
+
+        torch.manual_seed(0)
+        settings = {"auto_find_batch_size": True, "gradient_accumulation_steps": 2}
+        model = Hungry(network(dropout=0, batch_norm=False))
+        trainer = cls(model, plain_arguments(tmp_path, **settings), train_dataset=ROWS, **options)
+        trainer.train()
+        return trainer.model.state_dict()
+
+    torch.testing.assert_close(train(Trainer, step_size=AT_ITS_CAP), train(transformers.Trainer))
+
+
+def test_the_log_shows_the_rate_in_effect(tmp_path):
+    trainer = trainer_for("Polyak", network(), tmp_path, logging_steps=1)
+    trainer.train()
+    assert trainer.state.log_history[-2]["learning_rate"] == trainer.optimizer.optimizer.stats.lr
+
+
 def train_on_a_rank(folder):
     for rule in RULES:
         torch.manual_seed(0)

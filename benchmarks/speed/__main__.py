@@ -14,7 +14,7 @@ from benchmarks.optimizers import OPTIMIZERS
 from benchmarks.results import markdown_table
 from benchmarks.speed import peers
 from benchmarks.speed.cases import Case
-from benchmarks.speed.shapes import HEADLINE, SHAPES
+from benchmarks.speed.shapes import MODELS, NAMES
 from benchmarks.speed.timing import Bandwidth, interleaved
 
 PEERS = ("eager loop", "foreach + fused", "torch.compile")
@@ -71,9 +71,9 @@ def chart(rows: list[dict[str, Any]], backend: str, path: Path) -> None:
 
 def main(arguments: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=list(HEADLINE))
+    parser.add_argument("--shapes", nargs="+", choices=NAMES, default=list(MODELS))
     parser.add_argument("--optimizers", nargs="+", choices=OPTIMIZERS, default=["SGD", "AdamW"])
-    parser.add_argument("--compile", nargs="*", choices=SHAPES, default=["mlp", "resnet50"],
+    parser.add_argument("--compile", nargs="*", choices=NAMES, default=list(MODELS)[:-1],
                         help="shapes on which to wait for torch.compile")  # fmt: skip
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--backends", nargs="+")

@@ -6,13 +6,13 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 import acss
 import acss_kernels
 from benchmarks.optimizers import OPTIMIZERS
 from benchmarks.speed import peers
-from benchmarks.speed.shapes import SHAPES
+from benchmarks.speed.shapes import MODELS, SHAPES, element_count
 from benchmarks.speed.timing import Timed
 
 STEP_SIZES = {
@@ -39,7 +39,7 @@ class Case:
 
     @property
     def elements(self) -> int:
-        return sum(map(math.prod, SHAPES[self.shapes]))
+        return element_count(self.shapes)
 
     @property
     def floor_bytes(self) -> float:
@@ -59,32 +59,43 @@ class Case:
             words = 2 * (state + low_bits)
         return words * self.elements * self.dtype.itemsize
 
-    def tensors(self) -> tuple[list[Tensor], list[Tensor], list[Tensor]]:
+    def module(self) -> nn.Module:
+        if self.shapes in MODELS:
+            module = MODELS[self.shapes].build()
+        else:
+            pattern = torch.randn(1 << 16, generator=torch.Generator().manual_seed(0))
+            sizes = [(shape, math.prod(shape)) for shape in SHAPES[self.shapes]]
+            values = (pattern[:n].repeat(n // len(pattern) + 1)[:n].reshape(s) for s, n in sizes)
+            module = nn.ParameterList(each.clone() for each in values)
+        if self.variation == "channels-last":
+            module = module.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        return module.to(self.device, self.dtype)
+
+    @staticmethod
+    def tensors(module: nn.Module) -> tuple[list[Any], list[Tensor], list[Tensor]]:
         """Parameters, g and g′. g′ = g/2 is a root for every rule that searches."""
-        pattern = torch.randn(1 << 16, generator=torch.Generator().manual_seed(0))
-        pattern = pattern.to(self.device, self.dtype)
-        params = []
-        for shape in SHAPES[self.shapes]:
-            size = math.prod(shape)
-            param = pattern[:size].repeat(size // len(pattern) + 1)[:size].reshape(shape).clone()
-            if self.variation == "channels-last" and param.dim() == 4:
-                param = param.to(memory_format=torch.channels_last)
-            params.append(param)
-        grads = [param * 0.01 for param in params]
-        return [param.requires_grad_() for param in params], grads, [grad / 2 for grad in grads]
+        params = list(module.parameters())
+        grads = [param.detach() * 0.01 + 1e-4 for param in params]
+        return params, grads, [grad / 2 for grad in grads]
 
     def _groups(self, params: list[Tensor]) -> list[dict[str, Any]]:
         # At most 500 groups: torch.optim's constructor takes quadratic time over them.
         size = max(2, len(params) // 500) if self.variation == "groups" else len(params)
         return [{"params": params[at : at + size]} for at in range(0, len(params), size)]
 
-    def _timed(self, make: Callable[[Any], Any], step: Callable[[Any, Timed], Any]) -> Timed:
-        params, grads, probe_grads = self.tensors()
-        optimizer, loss = make(self._groups(params)), torch.ones((), device=self.device)
+    def _timed(
+        self, make: Callable[[Any, nn.Module], Any], step: Callable[[Any, Timed], Any]
+    ) -> Timed:
+        params, grads, probe_grads = self.tensors(module := self.module())
+        optimizer, loss = make(self._groups(params), module), torch.ones((), device=self.device)
+        example = MODELS[self.shapes].example.to(self.device) if self.shapes in MODELS else None
         # As with newly allocated gradients, the addresses differ from the last step's.
         spares = [[g.clone() for g in grads], grads] if self.variation == "fresh" else None
 
         def closure() -> Tensor:
+            if example is not None:
+                with torch.no_grad():
+                    module(example.to(self.dtype) if example.is_floating_point() else example)
             ready = probe_grads if getattr(optimizer, "probing", False) else grads
             if spares and ready is grads:
                 spares.reverse()
@@ -94,6 +105,8 @@ class Case:
             return loss
 
         optimizer.step(closure)
+        # The first step has shown what the model changes, which every later probe puts back.
+        example = None
         if self.interface == "checkpoint":
             return lambda: _save_and_load(optimizer)
         return lambda: step(optimizer, closure)
@@ -108,7 +121,7 @@ class Case:
             "step": lambda opt, closure: opt.step(),
         }
         step = steps.get(self.interface, lambda opt, closure: opt.step(closure))
-        timed = self._timed(lambda groups: getattr(acss, name)(groups, **options), step)
+        timed = self._timed(lambda groups, _: getattr(acss, name)(groups, **options), step)
         if self.step_size != "AutoLR" or self.interface == "checkpoint":
             return timed
         for _ in range(10):  # its first steps all probe
@@ -124,7 +137,7 @@ class Case:
         if name == "AdamW":
             options = {"weight_decay": 0.01, "decoupled_weight_decay": True}
         rule, lr = getattr(acss, name).update_rule.name, torch.tensor(LR)
-        params, grads, probe_grads = self.tensors()
+        params, grads, probe_grads = self.tensors(self.module())
         state = acss_kernels.new_state(rule, params, **options)
         values = acss_kernels.rule_options(rule, **options)
         if self.step_size == "None":
@@ -148,9 +161,9 @@ class Case:
             self.step_size in ("Curvature", "StronglyAdapted") and self.interface != "checkpoint"
         )
 
-        def make(groups: Any) -> Any:
+        def make(groups: Any, module: nn.Module) -> Any:
             optimizer = peers.stock(name, groups, mode, lr=LR, **options)
-            return wrapper(optimizer) if probes else optimizer
+            return wrapper(optimizer, list(module.buffers())) if probes else optimizer
 
         def step(optimizer: Any, closure: Timed) -> None:
             if probes:

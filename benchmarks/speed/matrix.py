@@ -15,7 +15,7 @@ from benchmarks.optimizers import OPTIMIZERS
 from benchmarks.results import markdown_table
 from benchmarks.speed import peers
 from benchmarks.speed.cases import STEP_SIZES, Case
-from benchmarks.speed.shapes import SHAPES
+from benchmarks.speed.shapes import NAMES
 from benchmarks.speed.timing import Bandwidth, interleaved
 
 DTYPES = [torch.float32] * 3 + [torch.float64, torch.bfloat16, torch.float16]
@@ -100,7 +100,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--cells", type=int, default=60)
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=list(SHAPES))
+    parser.add_argument("--shapes", nargs="+", choices=NAMES, default=NAMES)
     parser.add_argument("--seconds", type=float, default=0.3, help="for each cell")
     parser.add_argument(
         "--gigabytes", type=float, default=19, help="leave out cells that need more"

@@ -1,6 +1,6 @@
 """The same step in stock PyTorch, each way written to be as fast as it can be."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -28,9 +28,10 @@ def _scale(norm: Tensor, change: Tensor) -> Tensor:
 class EagerAcss:
     """ACSS around a torch.optim optimizer, one tensor at a time."""
 
-    def __init__(self, optimizer: torch.optim.Optimizer) -> None:
+    def __init__(self, optimizer: torch.optim.Optimizer, buffers: Sequence[Tensor] = ()) -> None:
         self.optimizer = optimizer
         self.params = [param for group in optimizer.param_groups for param in group["params"]]
+        self.buffers, self.kept = list(buffers), [buffer.clone() for buffer in buffers]
         self.probing = False
 
     @property
@@ -52,8 +53,15 @@ class EagerAcss:
     def step(self, closure: Closure) -> Any:
         loss, grads = self.evaluate(closure, probing=False)
         self.probe(grads)
-        self.update(grads, self.evaluate(closure, probing=True)[1])
+        self.copy(self.kept, self.buffers)  # or norm layers would count the probe's batch too
+        probe_grads = self.evaluate(closure, probing=True)[1]
+        self.copy(self.buffers, self.kept)
+        self.update(grads, probe_grads)
         return loss
+
+    def copy(self, targets: list[Tensor], sources: list[Tensor]) -> None:
+        for target, source in zip(targets, sources, strict=True):
+            target.copy_(source)
 
     def probe(self, grads: list[Tensor]) -> None:
         self.saved = [param.clone() for param in self.params]
@@ -74,9 +82,13 @@ class EagerAcss:
 class ForeachAcss(EagerAcss):
     """No allocations, in-place foreach ops, and the scale folded into a fused optimizer."""
 
-    def __init__(self, optimizer: torch.optim.Optimizer) -> None:
-        super().__init__(optimizer)
+    def __init__(self, optimizer: torch.optim.Optimizer, buffers: Sequence[Tensor] = ()) -> None:
+        super().__init__(optimizer, buffers)
         self.saved = [torch.empty_like(param) for param in self.params]
+
+    def copy(self, targets: list[Tensor], sources: list[Tensor]) -> None:
+        if targets:
+            torch._foreach_copy_(targets, sources)
 
     def probe(self, grads: list[Tensor]) -> None:
         torch._foreach_copy_(self.saved, self.params)
@@ -106,8 +118,8 @@ def scaled_step(optimizer: Any, grads: list[Tensor], scale: Tensor) -> None:
 class CompiledAcss(ForeachAcss):
     """Plain SGD or AdamW as two compiled functions, one on each side of the second evaluation."""
 
-    def __init__(self, optimizer: torch.optim.Optimizer) -> None:
-        super().__init__(optimizer)
+    def __init__(self, optimizer: torch.optim.Optimizer, buffers: Sequence[Tensor] = ()) -> None:
+        super().__init__(optimizer, buffers)
         is_adam = isinstance(optimizer, torch.optim.AdamW)
         self.weights = [param.detach() for param in self.params]
         self.moments = [(torch.zeros_like(w), torch.zeros_like(w)) for w in self.weights if is_adam]

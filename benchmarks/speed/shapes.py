@@ -1,36 +1,26 @@
-"""Parameter shapes of real architectures."""
+"""What the speed benchmarks step: real modules, and bare tensors of awkward sizes."""
 
 import random
+from collections.abc import Callable
+from functools import cache, partial
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from benchmarks import architectures
+from benchmarks.models import mlp
 
 Shapes = list[tuple[int, ...]]
 
 
+class Model(NamedTuple):
+    build: Callable[[], nn.Module]
+    example: Tensor  # a small input, which shows an optimizer what the model's forward pass changes
+
+
 def _linear(inputs: int, outputs: int) -> Shapes:
     return [(outputs, inputs), (outputs,)]
-
-
-def _normed_conv(inputs: int, outputs: int, size: int) -> Shapes:
-    return [(outputs, inputs, size, size), (outputs,), (outputs,)]
-
-
-def _resnet50() -> Shapes:
-    shapes, inputs = _normed_conv(3, 64, 7), 64
-    for width, blocks in ((64, 3), (128, 4), (256, 6), (512, 3)):
-        shapes += _normed_conv(inputs, 4 * width, 1)
-        for _ in range(blocks):
-            shapes += _normed_conv(inputs, width, 1) + _normed_conv(width, width, 3)
-            shapes += _normed_conv(width, inputs := 4 * width, 1)
-    return shapes + _linear(2048, 1000)
-
-
-def _mobilenet_v2() -> Shapes:
-    shapes, inputs = _normed_conv(3, 32, 3), 32
-    for outputs, blocks in ((16, 1), (24, 2), (32, 3), (64, 4), (96, 3), (160, 3), (320, 1)):
-        for _ in range(blocks):
-            wide = 6 * inputs
-            shapes += _normed_conv(inputs, wide, 1) + _normed_conv(1, wide, 3)
-            shapes += _normed_conv(wide, inputs := outputs, 1)
-    return shapes + _normed_conv(320, 1280, 1) + _linear(1280, 1000)
 
 
 def _transformer(symbols: int, length: int, width: int, depth: int) -> Shapes:
@@ -45,20 +35,32 @@ def _scattered(count: int, largest: int) -> Shapes:
     return [(generator.randint(1, largest),) for _ in range(count)]
 
 
-HEADLINE: dict[str, Shapes] = {
-    "mlp": _linear(784, 128) + _linear(128, 64) + _linear(64, 10),
-    "lora": [(8, 768), (768, 8)] * 200,
-    "resnet50": _resnet50(),
-    "gpt2": _transformer(50257, 1024, 768, 12),
-    "tiny-5000": [(64,)] * 5000,
+_IMAGES = torch.ones(2, 3, 32, 32)
+MODELS = {
+    "mlp": Model(partial(mlp, 784, 128, 64, 10), torch.ones(2, 784)),
+    "mobilenet": Model(architectures.mobilenet_v2, _IMAGES),
+    "efficientnet": Model(architectures.efficientnet_b0, _IMAGES),
+    "resnet18": Model(partial(architectures.resnet, (2, 2, 2, 2), False), _IMAGES),
+    "resnet50": Model(partial(architectures.resnet, (3, 4, 6, 3), True), _IMAGES),
+    "gpt2": Model(architectures.gpt2, torch.ones(1, 2, dtype=torch.long)),
 }
-SHAPES = HEADLINE | {
+SHAPES: dict[str, Shapes] = {
+    "lora": [(8, 768), (768, 8)] * 200,
+    "tiny-5000": [(64,)] * 5000,
     "scalar": [()],
     "odd": _scattered(300, 50_001),
     "tiny-20000": _scattered(20_000, 200),
-    "mobilenet": _mobilenet_v2(),
     "vit-small": _transformer(1000, 197, 384, 12),
     "embedding": [(1_000_003, 33), *_linear(33, 1)],
     "bert-base": _transformer(30522, 512, 768, 12),
     "500m": _transformer(50257, 1024, 1280, 22),
 }
+NAMES = [*MODELS, *SHAPES]
+
+
+@cache
+def element_count(name: str) -> int:
+    if name in SHAPES:
+        return sum(torch.Size(shape).numel() for shape in SHAPES[name])
+    with torch.device("meta"):
+        return sum(param.numel() for param in MODELS[name].build().parameters())

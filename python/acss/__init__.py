@@ -1,6 +1,6 @@
 """Fused PyTorch optimizers that adapt their step to curvature."""
 
-from importlib import import_module
+from importlib import import_module, metadata
 from types import ModuleType
 
 from acss import smoothness
@@ -15,6 +15,7 @@ from acss.step_sizes.normalized import Normalized
 from acss.step_sizes.polyak import Polyak
 from acss.step_sizes.strongly_adapted import StronglyAdapted
 
+__version__ = metadata.version("acss-kernels")
 __all__ = [
     "SGD",
     "Adadelta",

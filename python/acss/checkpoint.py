@@ -1,50 +1,68 @@
-"""`state_dict` and `load_state_dict`: torch.optim's format, plus one entry in the first group.
+"""`state_dict` and `load_state_dict`: torch.optim's format, plus an entry for a step-size rule.
 
-The entry sits in a group because distributed checkpoints keep nothing but groups and
-per-parameter state.
+The entry sits in the first group that has parameters, because distributed checkpoints keep nothing
+but groups and per-parameter state, and a flattened one files each group under its parameters.
 """
 
+import json
 from collections import defaultdict
+from collections.abc import Callable
 from copy import deepcopy
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
 from acss.state import State, StateStore
-from acss_kernels.table import LOW_BITS, STATE0
+from acss.step_sizes.base import StepSize
+from acss.stepper import Stepper
+from acss_kernels.layout import Column
+from acss_kernels.rules import UpdateRule
+from acss_kernels.state import state_dtypes
 
-if TYPE_CHECKING:
-    from acss.optimizer import FusedOptimizer
-
+Groups = list[dict[str, Any]]
 KEY = "acss"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
-def mark_groups(optimizer: "FusedOptimizer") -> None:
+def _home(groups: Groups) -> dict[str, Any]:
+    return next((group for group in groups if group["params"]), groups[0])
+
+
+def mark_groups(groups: Groups, step_size: StepSize | None) -> None:
     """A flattened distributed checkpoint loads only the keys that the live group has."""
-    if optimizer.step_size is not None and optimizer.step_size.remembers:
-        optimizer.param_groups[0].setdefault(KEY, None)
+    if groups and step_size is not None:
+        _home(groups).setdefault(KEY, None)
+    for group in groups if step_size is None else ():
+        group.pop(KEY, None)
 
 
-def export(optimizer: "FusedOptimizer", state_dict: dict[str, Any]) -> None:
-    memory = optimizer._memory.items()
-    state_dict["param_groups"][0][KEY] = {
-        "version": FORMAT_VERSION,
-        "step_size": type(optimizer.step_size).__name__,
-        "counts": optimizer._stats.counts(),
-        # Pairs in a tuple: distributed checkpoints load only the dict keys that exist already.
-        "memory": tuple((k, v.tolist() if torch.is_tensor(v) else deepcopy(v)) for k, v in memory),
-    }
+def export(state_dict: dict[str, Any], groups: Groups, stepper: Stepper) -> None:
+    engine = stepper.engine
+    for group in state_dict["param_groups"]:
+        group.pop(KEY, None)
+    if stepper.rule is not None:
+        # Distributed checkpoints take containers apart, and load only the parts that a new
+        # optimizer has too. So these keys never change, and the memory is one string.
+        _home(state_dict["param_groups"])[KEY] = {
+            "version": FORMAT_VERSION,
+            "step_size": type(stepper.rule).__name__,
+            "counts": engine.stats.counts(),
+            "memory": json.dumps(stepper.memory, default=torch.Tensor.tolist),
+        }
     # As in torch.optim, momentum whose every step was skipped does not exist yet.
-    if hidden_steps := optimizer._store.hidden_steps:
-        for param, index in _indices(optimizer.param_groups, state_dict["param_groups"]):
+    if hidden_steps := engine.store.hidden_steps:
+        for param, index, _ in _indices(groups, state_dict["param_groups"]):
             if param in hidden_steps and hidden_steps[param].item() == 0:
                 state_dict["state"].pop(index, None)
 
 
-def _indices(groups: list[Any], saved_groups: list[Any]) -> list[tuple[torch.Tensor, Any]]:
-    pairs = zip(groups, saved_groups, strict=True)
-    return [pair for g, saved in pairs for pair in zip(g["params"], saved["params"], strict=True)]
+def _indices(groups: Groups, saved_groups: Groups) -> list[tuple[torch.Tensor, Any, Any]]:
+    """Each parameter, with its index and its group in the checkpoint."""
+    return [
+        (param, index, saved)
+        for group, saved in zip(groups, saved_groups, strict=True)
+        for param, index in zip(group["params"], saved["params"], strict=True)
+    ]
 
 
 class Loader:
@@ -54,61 +72,67 @@ class Loader:
     share with the source, cast to 16 bits, and take quadratic time over.
     """
 
-    def __init__(self, optimizer: "FusedOptimizer") -> None:
-        self._optimizer = optimizer
-        self._store = StateStore(optimizer.update_rule)
+    def __init__(
+        self, optimizer: torch.optim.Optimizer, rule: UpdateRule, check_group: Callable[[Any], None]
+    ) -> None:
+        self._optimizer, self._check_group = optimizer, check_group
+        self._groups, self._defaults = optimizer.param_groups, optimizer.defaults
+        self._store = StateStore(rule)
         self._state: State = defaultdict(dict)
         self._entry: dict[str, Any] | None = None
 
     def check_and_take(self, _: object, state_dict: dict[str, Any]) -> dict[str, Any]:
-        optimizer = self._optimizer
         if not {"state", "param_groups"} <= state_dict.keys():
             raise ValueError("state_dict must have the keys 'state' and 'param_groups'")
         saved_groups = [dict(group) for group in state_dict["param_groups"]]
-        sizes = [[len(g["params"]) for g in gs] for gs in (saved_groups, optimizer.param_groups)]
+        sizes = [[len(g["params"]) for g in gs] for gs in (saved_groups, self._groups)]
         if sizes[0] != sizes[1]:
             raise ValueError(f"state_dict has parameter groups of sizes {sizes[0]}, not {sizes[1]}")
-        self._entry = _checked_entry(saved_groups[0].pop(KEY, None))
-        for saved, live in zip(saved_groups, optimizer.param_groups, strict=True):
+        self._entry = _checked_entry(
+            next(filter(None, [g.pop(KEY, None) for g in saved_groups]), None)
+        )
+        for saved, live in zip(saved_groups, self._groups, strict=True):
             # Older checkpoints, and other classes' (Adam's for AdamW), lack some options.
-            saved.update({key: live[key] for key in optimizer.defaults if key not in saved})
-            optimizer._check_group(saved)
+            saved.update({key: live[key] for key in self._defaults if key not in saved})
+            self._check_group(saved)
 
-        saved_state = dict(state_dict["state"])
-        for param, index in _indices(optimizer.param_groups, saved_groups):
-            if entry := saved_state.pop(index, None):
-                self._state[param] = self._checked_state(entry, index)
-        groups = zip(saved_groups, optimizer.param_groups, strict=True)
-        wanted = self._store.everything([saved | {"params": g["params"]} for saved, g in groups])
-        self._store.conform(self._state, [w for w in wanted if w[0] in self._state], copy_all=True)
+        saved_state, store = dict(state_dict["state"]), self._store
+        for param, index, group in _indices(self._groups, saved_groups):
+            # A flattened distributed checkpoint gives {} for a key that it lacks.
+            found = (saved_state.pop(index, None) or {}).items()
+            if entry := {key: v for key, v in found if not (isinstance(v, dict) and not v)}:
+                self._check_keys(entry, index, param, group)
+                store.check_shapes(entry, param, store.rule.keys)
+                self._state[param] = entry
+                store.conform(self._state, param, group, unfit=store.rule.keys)
         # What is left belongs to no parameter, and torch.optim keeps it as it is.
         return state_dict | {"state": deepcopy(saved_state), "param_groups": saved_groups}
 
-    def _checked_state(self, entry: dict[str, Any], index: Any) -> dict[str, Any]:
+    def _check_keys(self, entry: dict[str, Any], index: Any, param: Any, group: Any) -> None:
         rule = self._store.rule
-        required = [key for key, switch in rule.slots.items() if switch is None]
-        required += [key for key in (rule.counts_steps and "step", rule.carry) if key]
-        if not required and entry.keys() != {rule.keys[LOW_BITS]}:
-            required = [rule.keys[STATE0]]
-        if missing := [key for key in required if key not in entry]:
+        required = {Column.STATE0} if entry.keys() != {"low_bits"} else set()
+        if rule.shows_step:
+            # State that only an option needs, such as AMSGrad's, may be switched on later.
+            plain = group | dict.fromkeys(group.keys() & {"amsgrad", "centered", "momentum"}, 0)
+            required = state_dtypes(rule, plain, param).keys() - {Column.LOW_BITS}
+        if missing := [
+            key for column, key in rule.keys.items() if column in required and key not in entry
+        ]:
             raise ValueError(
                 f"state_dict's state for parameter {index} lacks {missing}: "
                 "is it another optimizer's?"
             )
-        return dict(entry)
 
-    def install(self, _: object) -> None:
-        optimizer, entry = self._optimizer, self._entry
-        optimizer.state.update(self._state)
-        optimizer._store, optimizer._measurement = self._store, None
-        optimizer._stats.restart(entry["counts"] if entry else (0, 0))
-        optimizer._memory = {}
-        if entry and entry["step_size"] == type(optimizer.step_size).__name__:
-            optimizer._memory = deepcopy(dict(entry["memory"]))
-        elif optimizer.step_size is not None:
-            for group in optimizer.param_groups:
-                optimizer.step_size.add_group(optimizer._memory, group)
-        mark_groups(optimizer)
+    def install(self, stepper: Stepper) -> None:
+        """Call after torch.optim's loader."""
+        groups, entry = self._optimizer.param_groups, self._entry
+        self._optimizer.state.update(self._state)
+        stepper.switch_to(stepper.rule, groups)
+        stepper.engine.store = self._store
+        stepper.engine.stats.restart(entry["counts"] if entry else (0, 0))
+        if entry and entry["step_size"] == type(stepper.rule).__name__:
+            stepper.memory = entry["memory"]
+        mark_groups(groups, stepper.rule)
 
 
 def _checked_entry(entry: Any) -> dict[str, Any] | None:
@@ -121,8 +145,10 @@ def _checked_entry(entry: Any) -> dict[str, Any] | None:
             f"{FORMAT_VERSION}: upgrade acss"
         )
     try:
-        capped, skipped = map(int, entry["counts"])
-        checked = {"counts": (capped, skipped), "memory": dict(entry["memory"])}
-        return checked | {"step_size": entry["step_size"], "version": int(entry["version"])}
+        # Version 1 has the memory as pairs, and version 2 as JSON.
+        saved = entry["memory"]
+        memory = deepcopy(dict(saved)) if int(entry["version"]) == 1 else dict(json.loads(saved))
+        counts = tuple(map(int, entry["counts"]))
+        return {"step_size": entry["step_size"], "counts": counts, "memory": memory}
     except (KeyError, TypeError, ValueError) as error:
         raise ValueError(f"state_dict's {KEY!r} entry is damaged: {error!r}") from error

@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from acss.discovery import live_modules
+from acss_kernels import torch_private
 
 
 def is_dtensor(tensor: object) -> bool:
@@ -20,7 +20,7 @@ def is_dtensor(tensor: object) -> bool:
 def local_part(tensor: Any) -> Any:
     if not is_dtensor(tensor):
         return tensor
-    local = tensor._local_tensor
+    local = torch_private.local_shard(tensor)
     return local.wait() if hasattr(local, "wait") else local
 
 
@@ -40,23 +40,16 @@ def placed_like(tensor: Any, param: Any) -> Any:
     return tensor
 
 
-def data_parallel_group(params: Sequence[Tensor]) -> Any:
-    """The group of the DDP wrapper around these parameters. Other ranks may be unrelated jobs."""
-    if not (dist.is_available() and dist.is_initialized()):
-        return None
-    ours = set(map(id, params))
-    for module in live_modules():
-        is_ddp = isinstance(module, torch.nn.parallel.DistributedDataParallel)
-        if is_ddp and any(id(param) in ours for param in module.parameters()):
-            return module.process_group
-    return None
+def has_peers() -> bool:
+    """Whether there are other ranks. They may be unrelated jobs."""
+    return dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
 
 
 def reduce_over(group: Any, values: Tensor) -> Tensor:
     """The sum over the ranks, as a new tensor."""
-    # NCCL takes only CUDA tensors, and offloaded shards are on the CPU.
-    is_nccl = values.is_cpu and dist.get_backend(group) == "nccl"
-    total = values.to("cuda" if is_nccl else values.device, copy=True)
+    # A group may take only some devices' tensors: NCCL does not take offloaded shards' sums.
+    served = [pair.split(":")[0] for pair in dist.get_backend_config(group).split(",")]
+    total = values.to(values.device if values.device.type in served else served[0], copy=True)
     dist.all_reduce(total, group=group)
     return total.to(values.device)
 
@@ -73,7 +66,9 @@ class Sharding:
         ):
             self.group = dist.group.WORLD
         else:
-            self.group = (widest if widest.ndim == 1 else widest._flatten()).get_group()
+            self.group = (
+                widest if widest.ndim == 1 else torch_private.flattened_mesh(widest)
+            ).get_group()
         size = dist.get_world_size(self.group)
         shares = [self._shard_count(param) / size for param in params]
         self._shares = torch.tensor(shares, dtype=torch.float64, device="cpu")[:, None]
@@ -86,10 +81,6 @@ class Sharding:
             raise NotImplementedError("a DTensor parameter with a Partial placement has no norm")
         placements = zip(param.device_mesh.shape, param.placements, strict=True)
         return math.prod(size for size, placement in placements if not placement.is_replicate())
-
-    @staticmethod
-    def local(tensors: Sequence[Any], params: Sequence[Tensor]) -> list[Any]:
-        return [local_part(placed_like(t, p)) for t, p in zip(tensors, params, strict=True)]
 
     def all_reduce(self, sums: Tensor, per_tensor: bool, weights: Tensor | None = None) -> Tensor:
         """The sums over all ranks, in one all-reduce: of three scalars unless `per_tensor`."""

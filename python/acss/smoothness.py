@@ -8,16 +8,17 @@ With d = y − x and g = ∇f(x), following Mishkin, Khaled, Wang, Defazio and G
 """
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from itertools import accumulate
 from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
 
-from acss.interrupts import DeferredInterrupt
-from acss.probe import Prober, Rewind
-from acss.roster import Roster
+from acss.parameters import Parameters
+from acss.probe.gradients import Gradients
+from acss.probe.prober import Prober
 from acss.step_sizes.base import require_count
 
 Kind = Literal["pointwise", "pathwise", "exact"]
@@ -49,11 +50,16 @@ def between(
 ) -> Segment:
     """Measures D, A and H between two settings of `params`, leaving no trace.
 
-    The closure calls `backward` and returns the loss. It runs `path_points` + 1 times with the
+    The closure calls `backward` and returns the loss. It runs `path_points` + 2 times with the
     same random numbers, since A is taken over that many evenly spaced points.
     """
-    roster, prober = Roster([{"params": list(params)}]), Prober()
-    return _measure(roster, prober, prober.mark(roster), closure, x, y, path_points)
+    require_count("path_points", path_points)
+    parameters = Parameters([{"params": list(params)}])
+    for name, point in (("x", x), ("y", y)):
+        if [tensor.shape for tensor in point] != [param.shape for param in parameters.tensors]:
+            raise ValueError(f"{name} must have one tensor for each of params, of the same shape")
+    with _rehearsed(parameters, closure) as prober:
+        return _measure(prober, x, y, path_points)
 
 
 class Recorder:
@@ -63,17 +69,29 @@ class Recorder:
         require_count("path_points", path_points)
         self.optimizer, self.path_points = optimizer, path_points
         self.segments: list[Segment] = []
-        self._roster, self._prober = Roster(optimizer.param_groups), Prober()
 
     def step(self, closure: Callable[[], Any]) -> Any:
-        if not self._roster.lists(self.optimizer.param_groups):
-            self._roster = Roster(self.optimizer.param_groups)
-        roster, prober = self._roster, self._prober
-        x, rewind = [param.detach().clone() for param in roster.params], prober.mark(roster)
-        loss = self.optimizer.step(closure)
-        y = [param.detach().clone() for param in roster.params]
-        self.segments.append(_measure(roster, prober, rewind, closure, x, y, self.path_points))
+        parameters = Parameters(self.optimizer.param_groups)
+        x = [param.detach().clone() for param in parameters.tensors]
+        with _rehearsed(parameters, closure) as prober:
+            loss = self.optimizer.step(closure)
+            y = [param.detach().clone() for param in parameters.tensors]
+            self.segments.append(_measure(prober, x, y, self.path_points))
         return loss
+
+
+@contextmanager
+def _rehearsed(parameters: Parameters, closure: Callable[[], Any]) -> Iterator[Prober]:
+    """A prober whose replays see the closure as it is now, whatever runs in between."""
+    gradients = Gradients()
+    gradients.are_overwritten = True  # copying them costs little beside so many evaluations
+    prober = Prober(gradients, [])
+    prober.begin(parameters, closure)
+    try:
+        prober.rehearse(closure, records=True)
+        yield prober
+    finally:
+        prober.close()
 
 
 def _dot(xs: Sequence[Tensor], ys: Sequence[Tensor]) -> float:
@@ -87,37 +105,22 @@ def _wide(tensor: Tensor) -> Tensor:
 
 
 @torch.no_grad()
-def _measure(
-    roster: Roster,
-    prober: Prober,
-    rewind: Rewind,
-    closure: Callable[[], Any],
-    x: Sequence[Tensor],
-    y: Sequence[Tensor],
-    path_points: int,
-) -> Segment:
-    require_count("path_points", path_points)
-    params = roster.params
-    for name, point in (("x", x), ("y", y)):
-        if [tensor.shape for tensor in point] != [param.shape for param in params]:
-            raise ValueError(f"{name} must have one tensor for each of params, of the same shape")
+def _measure(prober: Prober, x: Sequence[Tensor], y: Sequence[Tensor], path_points: int) -> Segment:
+    params = prober.journal.parameters.tensors
     origin = [_wide(tensor) for tensor in x]
     d = [_wide(end) - start for start, end in zip(origin, y, strict=True)]
-    weights, grads = [param.clone() for param in params], roster.grads()
-    # DDP's buckets are overwritten even while set aside.
-    kept = [(grad, grad.clone()) for grad in grads if grad is not None and not grad.is_sparse]
+    weights = [param.clone() for param in params]
 
     def evaluate(t: float) -> tuple[float, list[Tensor]]:
         for param, start, move in zip(params, origin, d, strict=True):
             param.copy_(start + t * move)
-        roster.clear_grads(params)
-        loss, found = prober.evaluate(closure, rewind, [], interrupt)
+        loss, found, _ = prober.replay(params)
         if loss is None:
             raise ValueError("the closure must return the loss")
         pairs = zip(found, d, strict=True)
         return float(loss), [torch.zeros_like(m) if g is None else _wide(g) for g, m in pairs]
 
-    with DeferredInterrupt(True) as interrupt:
+    with prober.signals:
         try:
             (loss, g), squared, slopes = evaluate(0), _dot(d, d), []
             for index in range(1, path_points + 1):
@@ -127,10 +130,6 @@ def _measure(
         finally:
             for param, weight in zip(params, weights, strict=True):
                 param.copy_(weight)
-            for grad, value in kept:
-                grad.data.copy_(value)
-            roster.set_grads(grads)
-            prober.weights_moved()
     inverse = 1 / squared if squared else math.nan
     return Segment(
         2 * math.sqrt(_dot(change, change) * inverse),

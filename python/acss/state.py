@@ -1,180 +1,127 @@
 """Keeps `optimizer.state` in the form that the kernels take, whatever was done to it meanwhile."""
 
-from collections import defaultdict
-from collections.abc import Iterable, Sequence
-from itertools import islice, repeat
-from operator import is_
+from collections.abc import Container, Iterable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from acss.distributed import distribute_like, local_part, placed_like
-from acss.roster import Roster
+from acss.distributed import distribute_like, is_dtensor, local_part, placed_like
+from acss.parameters import Parameters
+from acss_kernels.layout import COUNTERS, Column
+from acss_kernels.native import extension
 from acss_kernels.rules import UpdateRule
-from acss_kernels.state import dense_strides, flat_views, has_strides, initial_value
-from acss_kernels.table import (
-    CARRY,
-    GRAD,
-    HALF_DTYPES,
-    LOW_BITS,
-    STATE0,
-    STEP,
-    Operands,
-    column_dtype,
-)
+from acss_kernels.state import empty_state, state_dtypes
 
 State = dict[Tensor, dict[str, Any]]
-_NO_STATE: dict[str, Any] = {}
 
 
 class StateStore:
-    def __init__(self, rule: UpdateRule, hidden_steps: dict[Tensor, Tensor] | None = None) -> None:
-        self.rule = rule
-        # torch.optim.SGD has no step count, but whether the first step was skipped is known only
-        # on the device. 16-bit parameters show theirs, since the state's dither depends on it.
-        self.hidden_steps = hidden_steps or {}
+    def __init__(self, rule: UpdateRule) -> None:
+        self.rule, self._keys = rule, list(rule.keys.values())
+        # torch.optim.SGD has no step count. Its momentum starts with the first step, though, and
+        # whether that one was skipped is known only on the device.
+        self.hidden_steps: dict[Tensor, Tensor] = {}
+        self._hidden_column: list[Tensor | None] | None = None
 
-    def hides(self, column: int, param: Tensor) -> bool:
-        return column == STEP and not self.rule.counts_steps and param.dtype not in HALF_DTYPES
-
-    def fill(self, columns: list[Any], state: State, roster: Roster, used: int) -> None:
+    def fill(self, columns: list[Any], state: State, parameters: Parameters) -> None:
         """Looks the tensors up afresh, so that edits to `state` count."""
-        entries = _look_up(state, roster.params, repeat(_NO_STATE))
-        for column, key in self.rule.keys.items():
-            if not used >> column & 1:
-                continue
-            if column == STEP and self.hidden_steps:
-                shown = map(dict.get, entries, repeat(key))
-                columns[column] = _look_up(self.hidden_steps, roster.params, shown)
-            else:
-                tensors = list(map(dict.get, entries, repeat(key)))
-                columns[column] = tensors if column in (STEP, CARRY) else roster.local(tensors)
+        found = extension.state_columns(state, parameters.tensors, self._keys)
+        for column, tensors in zip(self.rule.keys, found, strict=True):
+            columns[column] = tensors if column in COUNTERS else parameters.local(tensors)
+        if not self.hidden_steps:
+            return
+        if self._hidden_column is None:
+            self._hidden_column = list(map(self.hidden_steps.get, parameters.tensors))
+        shown, hidden = columns[Column.STEP], self._hidden_column
+        if extension.where_present(shown, shown):
+            hidden = [h if s is None else s for s, h in zip(shown, hidden, strict=True)]
+        columns[Column.STEP] = hidden
 
-    def repair(
-        self,
-        operands: Operands,
-        rows: Sequence[int],
-        state: State,
-        roster: Roster,
-        groups: Sequence[dict[str, Any]],
-    ) -> None:
-        """Creates the state that these rows lack, and converts what no longer fits them."""
-        rows = [row for row in rows if operands.columns[GRAD][row] is not None]
-        group_of = roster.group_of_row
-        wanted = [
-            (roster.params[row], groups[group_of[row]], operands.groups[group_of[row]].used)
-            for row in rows
-        ]
-        if self.conform(state, wanted):
-            used = sum(1 << c for c, entries in enumerate(operands.columns) if entries is not None)
-            fresh: list[Any] = [None] * len(operands.columns)
-            self.fill(fresh, state, roster, used)
-            for column, entries in enumerate(fresh):
-                if entries is not None:
-                    operands.columns[column][:] = entries
-
-    def recreate(self, state: State, groups: Sequence[dict[str, Any]]) -> None:
-        """Moves state that a namesake's constructor made into flat buffers."""
-        state.clear()
-        self.conform(state, self.everything(groups))
-
-    def everything(self, groups: Sequence[dict[str, Any]]) -> list[tuple[Tensor, Any, int]]:
-        masks = [self.rule.used_columns(self.rule.options(group)) for group in groups]
-        return [(p, g, used) for g, used in zip(groups, masks, strict=True) for p in g["params"]]
-
-    def conform(
-        self, state: State, wanted: Sequence[tuple[Tensor, Any, int]], copy_all: bool = False
-    ) -> bool:
-        """Gives each (parameter, group, used columns) its tensors. Returns whether any changed."""
-        work = defaultdict(list)
-        for param, group, used in wanted:
-            entry = state.get(param, _NO_STATE)
-            for column, key in self.rule.keys.items():
-                if not used >> column & 1 or (
-                    column == LOW_BITS and param.dtype not in HALF_DTYPES
-                ):
-                    continue
-                value = entry.get(key)
-                if column == STEP and not self.rule.counts_steps:
-                    value = self._momentum_steps(param, entry)
-                elif column == LOW_BITS and getattr(value, "dtype", None) != torch.int16:
-                    value = None  # torch.optim's loader casts them, which destroys them
-                if value is not None:
-                    _check_shape(key, value, column, param)
-                is_misplaced = column == STEP and (key in entry) == self.hides(column, param)
-                if copy_all or is_misplaced or not _fits(value, column, param):
-                    fill = initial_value(self.rule, column, group)
-                    work[column].append((param, fill if value is None else value))
-        for column, items in work.items():
-            self._allocate(state, column, items)
-        return bool(work)
-
-    def _momentum_steps(self, param: Tensor, entry: dict[str, Any]) -> Any:
-        if entry.get(self.rule.keys[STATE0]) is None:
-            return None
-        return self.hidden_steps.get(param, entry.get("step", 1))
+    def keep_only(self, parameters: Parameters) -> None:
+        counts = self.hidden_steps.items()
+        self.hidden_steps = {p: count for p, count in counts if id(p) in parameters.by_id}
+        self._hidden_column = None
 
     @torch.no_grad()
-    def _allocate(self, state: State, column: int, items: list[tuple[Tensor, Any]]) -> None:
-        key, first = self.rule.keys[column], items[0][1]
-        is_uniform = all(not isinstance(value, Tensor) and value == first for _, value in items)
-        views = flat_views([local_part(p) for p, _ in items], column, first if is_uniform else None)
-        for (param, value), view in zip(items, views, strict=True):
-            if isinstance(value, Tensor):
-                value = _local_value(value, column, param)
-                view.copy_(value.to_dense() if value.is_sparse else value.reshape(view.shape))
-            elif not is_uniform:
-                view.fill_(complex(value, value) if view.is_complex() else value)
-            if self.hides(column, param):
-                self.hidden_steps[param] = view
-                state[param].pop(key, None)
-            else:
-                state[param][key] = (
-                    view if column in (STEP, CARRY) else distribute_like(view, param)
-                )
-                if column == STEP:
-                    self.hidden_steps.pop(param, None)
-
-
-def _look_up(table: dict[Tensor, Any], params: list[Tensor], defaults: Iterable[Any]) -> list[Any]:
-    # Hashing a tensor runs Python code, and a table mostly has every parameter, in order.
-    if len(table) == len(params) and all(map(is_, table, params)):
-        return list(table.values())
-    return list(map(table.get, params, defaults)) if table else list(islice(defaults, len(params)))
-
-
-def _local_value(value: Tensor, column: int, param: Any) -> Tensor:
-    if (
-        column not in (STEP, CARRY)
-        and local_part(param) is not param
-        and local_part(value) is value
-    ):
-        from torch.distributed.tensor import distribute_tensor
-
-        value = distribute_tensor(value, param.device_mesh, param.placements, src_data_rank=None)
-    return local_part(placed_like(value, param))
-
-
-def _check_shape(key: str, value: Any, column: int, param: Tensor) -> None:
-    if column in (STEP, CARRY):
-        if not (
-            value.numel() == 1 if isinstance(value, Tensor) else isinstance(value, int | float)
+    def conform(
+        self, state: State, param: Tensor, group: dict[str, Any], unfit: Container[int]
+    ) -> None:
+        """Makes these columns' tensors anew, with the values that they had if they existed."""
+        entry, dtypes = state[param], state_dtypes(self.rule, group, param)
+        if (
+            Column.LOW_BITS not in dtypes
+            or getattr(entry.get("low_bits"), "dtype", 0) != torch.int16
         ):
-            raise ValueError(f"the state {key!r} must be one number, not {value!r}")
-    elif not isinstance(value, Tensor) or value.shape != param.shape:
-        found = f"shape {tuple(value.shape)}" if isinstance(value, Tensor) else type(value).__name__
-        raise ValueError(
-            f"the state {key!r} of a parameter of shape {tuple(param.shape)} has {found}"
-        )
+            entry.pop("low_bits", None)  # torch.optim's loader casts them, which destroys them
+        if not self.rule.shows_step and Column.STEP in dtypes:
+            self._conform_momentum_count(entry, param, dtypes)
+            del dtypes[Column.STEP]
+        for column, dtype in dtypes.items():
+            key = self.rule.keys[column]
+            if column in unfit or entry.get(key) is None:
+                value = entry.get(key)
+                value = self.rule.initial_value(column, group) if value is None else value
+                entry[key] = _converted(value, param, column, dtype)
+
+    def start_afresh(self, state: State, param: Tensor, group: dict[str, Any]) -> None:
+        state.pop(param, None)
+        self.conform(state, param, group, unfit=())
+
+    def _conform_momentum_count(
+        self, entry: dict[str, Any], param: Tensor, dtypes: dict[int, Any]
+    ) -> None:
+        count, self._hidden_column = self.hidden_steps.pop(param, entry.pop("step", 1)), None
+        if entry.get(self.rule.keys[Column.STATE0]) is None:
+            count = 0
+        counter = _converted(count, param, Column.STEP, dtypes[Column.STEP])
+        if dtypes[Column.STATE0] == torch.bfloat16:
+            entry["step"] = counter  # it seeds the state's rounding, so a checkpoint needs it
+        else:
+            self.hidden_steps[param] = counter
+
+    def check_shapes(self, entry: dict[str, Any], param: Tensor, columns: Iterable[int]) -> None:
+        for column in columns:
+            key = self.rule.keys[column]
+            if (value := entry.get(key)) is None:
+                continue
+            if column in COUNTERS:
+                if not (
+                    value.numel() == 1
+                    if isinstance(value, Tensor)
+                    else isinstance(value, int | float)
+                ):
+                    raise ValueError(f"the state {key!r} must be one number, not {value!r}")
+            elif not isinstance(value, Tensor) or value.shape != param.shape:
+                found = (
+                    f"shape {tuple(value.shape)}"
+                    if isinstance(value, Tensor)
+                    else repr(type(value))
+                )
+                raise ValueError(
+                    f"the state {key!r} of a parameter of shape {tuple(param.shape)} has {found}"
+                )
+            elif _is_freed(local_part(value)):
+                raise ValueError(f"the storage of the state {key!r} has been freed or shrunk")
 
 
-def _fits(value: Any, column: int, param: Tensor) -> bool:
-    if not isinstance(value, Tensor) or value.is_sparse:
-        return False
-    local, like = local_part(value), local_part(param)
-    if local.device != like.device or local.dtype != column_dtype(column, like.dtype):
-        return False
-    return column in (STEP, CARRY) or (
-        local.shape == like.shape and has_strides(local, dense_strides(like))
-    )
+def _is_freed(tensor: Tensor) -> bool:
+    return extension.is_plain(tensor) and not tensor.is_meta and not extension.has_memory(tensor)
+
+
+def _converted(value: Any, param: Any, column: int, dtype: torch.dtype) -> Tensor:
+    tensor = empty_state(local_part(param), column, dtype)
+    if not isinstance(value, Tensor):
+        tensor.fill_(complex(value, value) if tensor.is_complex() else value)
+    elif column in COUNTERS:
+        tensor.copy_(local_part(value).reshape(()))
+    else:
+        if is_dtensor(param) and not is_dtensor(value):
+            from torch.distributed.tensor import distribute_tensor
+
+            value = distribute_tensor(
+                value, param.device_mesh, param.placements, src_data_rank=None
+            )
+        value = local_part(placed_like(value, param))
+        tensor.copy_(value.to_dense() if value.is_sparse else value)
+    return tensor if column in COUNTERS else distribute_like(tensor, param)

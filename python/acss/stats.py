@@ -1,17 +1,18 @@
-"""The last step's figures, which the kernels write on the device."""
+"""The last step's figures, which the kernels write on the device, and their warnings."""
 
 import math
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from acss_kernels.table import CAPPED, CPU, GRAD_NORM, LR, SKIP_STREAK, SKIPPED, new_stats
+from acss_kernels.layout import CPU, Status
 
-_SKIPS_BEFORE_WARNING = 10
+_PATIENCE = 10  # steps in a row before a warning
+_STALLED_BELOW = 0.1  # times eps, where a step is a tenth of its usual size
 
 
 @dataclass(frozen=True)
@@ -28,53 +29,89 @@ class Stats:
 
 class StatsBuffer:
     def __init__(self) -> None:
-        self.values = new_stats(CPU)  # moved to the parameters' device by the first step
-        self._has_warned = False
-        self._steps = 0
+        self.restart((0, 0))
+        self._steps = self._stalled_reviews = 0
+        self._has_warned_of_skips = False
         self._in_flight: tuple[Tensor, Any] | None = None
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_in_flight": None}
 
+    def restart(self, counts: Sequence[int]) -> None:
+        values = [math.nan] * len(Status)
+        values[Status.CAPPED], values[Status.SKIPPED], values[Status.SKIP_STREAK] = *counts, 0
+        # The first step moves it to the parameters' device.
+        with torch.inference_mode(False):
+            self.values = torch.tensor(values, dtype=torch.float64, device=CPU)
+
     def snapshot(self) -> Stats:
         values = self.values.clone()
-        return Stats(*values[:CAPPED].unbind(), *values[CAPPED:SKIP_STREAK].long().unbind())
+        return Stats(
+            grad_norm=values[Status.GRAD_NORM],
+            grad_change=values[Status.GRAD_CHANGE],
+            ratio=values[Status.RATIO],
+            lr=values[Status.LR],
+            capped=values[Status.CAPPED].long(),
+            skipped=values[Status.SKIPPED].long(),
+        )
 
-    def counts(self) -> tuple[int, ...]:
-        return tuple(self.values[CAPPED:SKIP_STREAK].long().tolist())
+    def counts(self) -> tuple[int, int]:
+        values = self.values.tolist()
+        return int(values[Status.CAPPED]), int(values[Status.SKIPPED])
 
-    def restart(self, counts: Sequence[int]) -> None:
-        self.values = new_stats(self.values.device)
-        self.values[CAPPED], self.values[SKIPPED] = counts
-
-    def review_step(self) -> bool:
-        """Warns of a run of skips. Returns whether this step is known to have been skipped."""
+    def review_step(self, eps_norm: Callable[[], float]) -> None:
+        """Warns of a run of steps that do nothing. `eps_norm` is that of a gradient of all eps."""
         if self.values.is_cpu:
-            return self._review(self.values.tolist())
+            self._review(self.values.tolist(), eps_norm)
+            return
         # Never waits for a GPU: every few steps, looks at a copy that has already arrived.
         self._steps += 1
-        is_turn = self.values.is_cuda and self._steps % _SKIPS_BEFORE_WARNING == 0
-        if is_turn and not torch.cuda.is_current_stream_capturing():
-            if self._in_flight is not None and self._in_flight[1].query():
-                self._review(self._in_flight[0].tolist())
-                self._in_flight = None
-            if self._in_flight is None:
-                copy = self.values.to("cpu", non_blocking=True)
-                self._in_flight = copy, torch.cuda.current_stream(self.values.device).record_event()
-        return False
+        if self._steps % _PATIENCE or torch.cuda.is_current_stream_capturing():
+            return
+        if self._in_flight is not None and self._in_flight[1].query():
+            self._review(self._in_flight[0].tolist(), eps_norm)
+            self._in_flight = None
+        if self._in_flight is None:
+            copy = self.values.to(CPU, non_blocking=True)
+            self._in_flight = copy, torch.cuda.current_stream(self.values.device).record_event()
 
-    def _review(self, values: list[float]) -> bool:
-        streak = values[SKIP_STREAK]
-        if streak >= _SKIPS_BEFORE_WARNING and not self._has_warned:
-            message = f"acss has skipped {streak:.0f} steps in a row: {_cause(values)}."
-            warnings.warn(message, RuntimeWarning, stacklevel=2)
-        self._has_warned = streak >= _SKIPS_BEFORE_WARNING
-        return streak > 0
+    def _review(self, values: list[float], eps_norm: Callable[[], float]) -> None:
+        streak = values[Status.SKIP_STREAK]
+        if streak >= _PATIENCE and not self._has_warned_of_skips:
+            _warn(f"acss has skipped {streak:.0f} steps in a row: {_cause_of_skips(values)}.")
+        self._has_warned_of_skips = streak >= _PATIENCE
+
+        fed, norm = values[Status.FED_NORM], values[Status.GRAD_NORM]
+        is_stalled = fed < norm and fed < _STALLED_BELOW * eps_norm() < norm
+        if self._stalled_reviews < _PATIENCE:  # one warning is enough
+            self._stalled_reviews = self._stalled_reviews + 1 if is_stalled else 0
+            if self._stalled_reviews == _PATIENCE:
+                _warn(_stall_message(values))
 
 
-def _cause(values: list[float]) -> str:
-    if not math.isfinite(values[GRAD_NORM]):
+def _warn(message: str) -> None:
+    warnings.warn(message, RuntimeWarning, stacklevel=3)
+
+
+def _cause_of_skips(values: list[float]) -> str:
+    if not math.isfinite(values[Status.GRAD_NORM]):
         return "the gradient is not finite. Check the data, the loss and any loss scale"
-    if math.isfinite(values[LR]):
-        return "the gradient at the probe's point is not finite. Try a lower lr"
-    return "the loss is not finite"
+    if not math.isfinite(values[Status.LR]):
+        return "the loss is not finite"
+    if values[Status.GRAD_CHANGE] == 0:
+        return "the probe did not change the gradient, so the ratio is infinite. Set an r_max"
+    return "the gradient at the probe's point is not finite. Try a lower lr"
+
+
+def _stall_message(values: list[float]) -> str:
+    message = (
+        f"The step-size rule has scaled the gradient's norm from {values[Status.GRAD_NORM]:.2g} to "
+        f"{values[Status.FED_NORM]:.2g}, which puts its entries far below the optimizer's eps, so "
+        "the weights hardly move. "
+    )
+    if values[Status.RATIO] < 1:
+        return message + (
+            f"The ratio is {values[Status.RATIO]:.2g}, because the probe w − lr·g lands far away. "
+            "Lower lr, average the loss rather than summing it, or normalize the inputs."
+        )
+    return message + "Lower eps, or let the rule leave more of the gradient."

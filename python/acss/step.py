@@ -1,94 +1,82 @@
 """One step in progress: everything that a step-size rule may ask for."""
 
 import math
-from collections.abc import Callable, Sequence
-from functools import cached_property, reduce
-from operator import or_
-from typing import TYPE_CHECKING, Any
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from acss import precision
-from acss.distributed import is_dtensor, local_part, reduce_over
-from acss.interrupts import DeferredInterrupt
-from acss.probe import Rewind
-from acss_kernels import ops
-from acss_kernels import table as t
-from acss_kernels.rules import SGD
-from acss_kernels.table import Launch, Operands, Ratio
+from acss import refusals
+from acss.distributed import has_peers, is_dtensor, reduce_over
+from acss.engine import Engine, Gradient, Rates
+from acss.probe.gradients import memory_of
+from acss.probe.prober import Prober
+from acss.probe.rounding import coarsest
+from acss_kernels.launch import Launch
+from acss_kernels.layout import CPU, Action, Status, scalar_device
+from acss_kernels.native import extension
 
-if TYPE_CHECKING:
-    from acss.optimizer import FusedOptimizer
-
-Rates = Sequence[float | Tensor]  # a learning rate for each group
-_NO_RATIO = Ratio()
-_bump_versions = torch.autograd.graph.increment_version
+Memory = dict[str, Any]
+_MOST_CHECKS = 4  # each but the last needs a new excuse
 
 
 class Step:
     """Sums are float64 tensors of shape (rows, 3) on the device, whose last row is the total."""
 
-    def __init__(self, optimizer: "FusedOptimizer", loss: Any, scaler: Any = None) -> None:
-        self._optimizer = optimizer
-        self._roster = roster = optimizer._current_roster()
-        self.groups = optimizer.param_groups
-        self.memory = optimizer._memory
-        self.lrs: Rates = [group["lr"] for group in self.groups]
-        self.loss = loss
-        self.grads = roster.grads()
-        self._moved = roster.having(self.grads)
+    def __init__(
+        self,
+        engine: Engine,
+        prober: Prober,
+        groups: list[dict[str, Any]],
+        memory: Memory,
+        loss: Any,
+        scaler: Any = None,
+    ) -> None:
+        self._engine, self._prober, self._parameters = engine, prober, engine.parameters
+        self.groups, self.memory, self.loss = groups, memory, loss
+        self.lrs: Rates = [group["lr"] for group in groups]
+        self._read_gradient()
         self.is_measured = True  # False for the all-zero gradients that only create state
         self.updates_next = True  # False in acss.measure, after which the gradients may change
-        self._params = roster.local(roster.params)
-        self._local_grads = roster.local(self.grads)
-        self._probe_grads: list[Any] | None = None
-        self._replay: tuple[Callable[[], Any], Rewind, DeferredInterrupt] | None = None
         self.has_probed = self._is_displaced = False
-        self._options = [optimizer.update_rule.options(group) for group in self.groups]
+        self.last_sums: Tensor | None = None
+        self._probe_g: Gradient | None = None
         self._unscale: Tensor | None = None
         self._overflow: Tensor | None = None
         if scaler is not None and scaler.is_enabled():
-            self._unscale = 1 / scaler.scale(torch.ones((), device=self.device)).double()
+            self._unscale = 1 / _loss_scale(scaler, self.device)
+
+    def _read_gradient(self) -> None:
+        self.grads = self._parameters.grads()
+        self._g = self._engine.prepare(self.grads)
+
+    @property
+    def tensor_count(self) -> int:
+        return len(self.grads)
 
     @property
     def device(self) -> torch.device:
         """Where the step's scalars live."""
-        params = self._moved or self._params
-        return t.scalar_device(params[0].device if params else t.CPU)
+        params = self._parameters.having(self.grads) or self._parameters.tensors
+        return scalar_device(params[0].device if params else CPU)
 
     @property
     def detached_loss(self) -> Any:
         return self.loss.detach() if isinstance(self.loss, Tensor) else self.loss
 
-    @cached_property
-    def dtypes(self) -> set[torch.dtype]:
-        return {grad.dtype for grad in self._local_grads if grad is not None}
-
     def coarsest_dtype(self) -> torch.dtype:
-        """bfloat16 or float16 if weights or autocast round to it, and otherwise float32."""
-        for dtype in t.HALF_DTYPES:
-            if dtype in self.dtypes:
-                return dtype
-        if torch.float32 not in self.dtypes:  # autocast leaves float64 alone
-            return torch.float32
-        prober, roster = self._optimizer._prober, self._roster
-        if prober.autocast_dtype is None:
-            group = roster.process_group if roster.is_sharded else None
-            prober.autocast_dtype = precision.autocast_dtype(
-                self.loss, self._local_grads, self.device, group
-            )
-        return prober.autocast_dtype or torch.float32
+        """What the weights, or any op of the closure, round to. TF32 counts as float16."""
+        dtypes = set(extension.attributes(self._parameters.having(self.grads), "dtype"))
+        is_single = bool(dtypes & {torch.float32, torch.complex64})
+        rounded = coarsest(self._prober.seen.rounding.dtype(), *dtypes)
+        return rounded or (torch.float32 if is_single else torch.float64)
 
     def shared_loss(self, loss: Any) -> Tensor:
         """The loss as a float64 scalar, averaged over the ranks that train together."""
         if loss is None:
-            raise RuntimeError(
-                f"{self._optimizer.step_size} needs the loss: pass step() or acss.measure() a "
-                "closure that returns it. Under Lightning add acss.lightning.ProbeCallback(); "
-                "with Hugging Face use acss.transformers.Trainer."
-            )
+            raise refusals.missing_loss()
         if is_dtensor(loss):
             loss = loss.detach().full_tensor()
         loss = (
@@ -97,9 +85,13 @@ class Step:
         if loss.numel() != 1:
             raise ValueError(f"the closure must return one loss, not shape {tuple(loss.shape)}")
         loss = loss.to(self.device).double().reshape(())
-        if (group := self._roster.process_group) is not None:
+        if (group := self._process_group) is not None:
             loss = reduce_over(group, loss) / dist.get_world_size(group)
         return loss
+
+    @property
+    def _process_group(self) -> Any:
+        return self._parameters.process_group(self._prober.journal.ddp)
 
     def loss_if_shared(self) -> float | None:
         """The finite loss, if there is one and every rank that may share the weights agrees."""
@@ -107,23 +99,24 @@ class Step:
             isinstance(self.loss, Tensor) and self.loss.numel() == 1
         )
         # Ranks without DDP or DTensor may be averaging their gradients by hand.
-        has_peers = dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
-        if not is_scalar or (has_peers and self._roster.process_group is None):
+        if not is_scalar or (has_peers() and self._process_group is None):
             return None
         return loss if math.isfinite(loss := float(self.shared_loss(self.loss))) else None
 
     def has_zero_gradient(self) -> bool:
-        return self._roster.are_zero(self.grads, self._optimizer.backend)
+        return self._engine.is_zero(self.grads)
 
     def sums(self, per_tensor: bool = False, weights: Sequence[float] | None = None) -> Tensor:
         """The sums of g and the last probe's g′, over all ranks. `weights` are per group."""
-        roster = self._roster
-        sums = ops.sums(self._local_grads, self._probe_grads, self._optimizer.backend)
+        parameters, sums = self._parameters, self._engine.sums(self._g, self._probe_g)
         by_row = None
         if weights is not None and any(weight != 1 for weight in weights):
-            by_row = sums.new_tensor([[weights[group]] for group in roster.group_of_row])
-        if roster.is_sharded:
-            sums = roster.sharding.all_reduce(sums, per_tensor, by_row)
+            by_row = torch.tensor(
+                [[weights[g]] for g in parameters.group_of_row], dtype=sums.dtype, device=CPU
+            )
+            by_row = by_row.to(sums.device, non_blocking=True)
+        if parameters.is_sharded:
+            sums = parameters.sharding.all_reduce(sums, per_tensor, by_row)
         elif by_row is not None:
             sums = (sums[:-1] * by_row).sum(0, keepdim=True)
         elif not per_tensor:
@@ -131,137 +124,143 @@ class Step:
         if self._unscale is not None:
             sums = sums * self._unscale**2
             self._overflow = ~sums[-1, :2].isfinite().all()
+        self.last_sums = sums
         return sums
 
     def forget_overflow(self) -> None:
         """Keeps the last sums from making a GradScaler skip the step."""
         self._overflow = None
 
-    def allow_probes(
-        self, closure: Callable[[], Any], rewind: Rewind, interrupt: DeferredInterrupt
-    ) -> None:
-        self._replay = closure, rewind, interrupt
-
     def probe(
         self,
         lrs: Rates | None = None,
-        lr_scale: Tensor | None = None,
         grad_scale: float = 1.0,
         along_update: bool = False,
+        probe_length: Tensor | None = None,
     ) -> Any:
         """Evaluates g′ at w − lr·g, or where the update rule would go. Returns the loss there."""
-        assert self._replay is not None, "only StepSize.measure may probe"
-        closure, rewind, interrupt = self._replay
-        prober, roster = self._optimizer._prober, self._roster
-        self._probe_grads = None
-        roster.clear_grads(roster.params if self.has_probed else self.grads)
-        if not self.has_probed:
-            self.has_probed = True
-            self._local_grads = []  # so that each copy frees its original
-            try:
-                prober.secure(self.grads, roster.is_sharded)
-            finally:
-                self._local_grads = roster.local(self.grads)
-            prober.saved.acquire()
-        rule = self._optimizer.update_rule if along_update else SGD
-        launch = Launch(rule.index, t.PROBE, self._is_displaced, lr_scale=lr_scale)
-        launch.grad_scale = self._unscale
+        prober, self._probe_g, self.has_probed = self._prober, None, True
+        if prober.needs_check and not self._is_displaced:
+            self._check_that_it_repeats()
+        launch = Launch(Action.PROBE, self._is_displaced, grad_scale=self._unscale)
+        launch.probe_length = probe_length
         if grad_scale != 1:
             unscale = 1 if self._unscale is None else self._unscale
             launch.grad_scale = torch.tensor(grad_scale, dtype=torch.float64) * unscale
-        ops.apply(self._operands(lrs, along_update, True), launch, self._optimizer.backend)
+        self._engine.run(launch, self._g, lrs or self.lrs, with_rule=along_update)
         self._is_displaced = True
-        _bump_versions(self._moved)
-        loss, probe_grads = prober.evaluate(closure, rewind, self.grads, interrupt)
-        self._probe_grads = roster.local(probe_grads)
-        return loss.detach() if isinstance(loss, Tensor) else loss
+        replay = prober.replay(moved := self._parameters.having(self.grads))
+        is_suspect = bool(moved) and not self._parameters.having(replay.grads)
+        if replay.is_spoiled or (is_suspect and not (prober.was_checked or has_peers())):
+            self._restore()
+            if replay.is_spoiled:
+                self._record_again()
+            else:
+                self._check_that_it_repeats()
+            return self.probe(lrs, grad_scale, along_update, probe_length)
+        self._probe_g = self._engine.prepare(replay.grads, will_update=False)
+        return replay.loss
 
-    def update(
-        self,
-        sums: Tensor | None = None,
-        ratio: Ratio = _NO_RATIO,
-        lrs: Rates | None = None,
-        max_norm: float = 0.0,
-        lr_scale: Tensor | None = None,
-        paired: bool = False,
-    ) -> Tensor | None:
-        """Runs the update rule from w, unless a sum or a factor is not finite.
+    def _record_again(self) -> None:
+        self._prober.record_again()
+        self._read_gradient()
 
-        Without `sums` they are taken in the same kernel call. `paired` says that the given sums
-        describe a g′. A `max_norm` clips g. Returns the sums, or None if the step is known to
-        have been skipped.
-        """
-        optimizer = self._optimizer
-        paired = paired or (sums is None and self._probe_grads is not None)
-        if sums is None and self._roster.is_sharded:
-            sums = self.sums(ratio.per_tensor)
-        launch = Launch(
-            *(optimizer.update_rule.index, t.UPDATE, self._is_displaced, paired, ratio),
-            *(sums, None, lr_scale, optimizer._stats.values, max_norm),
+    def _check_that_it_repeats(self) -> None:
+        """Evaluates at the unmoved weights. All ranks see the same sums, and so decide alike."""
+        prober, difference = self._prober, None
+        for _ in range(_MOST_CHECKS):
+            replay = prober.replay([])
+            if not replay.is_spoiled:
+                self._probe_g = self._engine.prepare(replay.grads, will_update=False)
+                a, b, _ = self.sums()[0].tolist()
+                has_gradient = bool(self._parameters.having(replay.grads))
+                self._probe_g, self._overflow, replay = None, None, replay._replace(grads=[])
+                # A closure that asks whether it is probing, and then hands over ready gradients,
+                # answers for them itself.
+                is_handed_over = prober.was_asked_if_probing and not prober.seen.ran_backward
+                if is_handed_over or not math.isfinite(a + b):
+                    prober.was_checked = is_handed_over or math.isfinite(a)
+                    return
+                difference = prober.repeat_check.difference(
+                    (a, b), self.coarsest_dtype(), self._weight_norm, self._largest_term
+                )
+                if not difference:
+                    prober.was_checked = True
+                    return
+                difference = difference if has_gradient else None
+                if not prober.find_excuse():
+                    break
+            self._record_again()
+        raise refusals.does_not_repeat(difference)
+
+    def _weight_norm(self) -> float:
+        parameters = self._parameters
+        pairs = zip(parameters.tensors, self.grads, strict=True)
+        weights = [None if grad is None else param for param, grad in pairs]
+        sums = self._engine.sums(Gradient(parameters.local(weights)))
+        if parameters.is_sharded:
+            sums = parameters.sharding.all_reduce(sums, per_tensor=False)
+        return math.sqrt(sums[-1, 0])
+
+    def _largest_term(self) -> float:
+        if (group := self._process_group) is None and has_peers():
+            return 0.0  # ranks that average by hand could not agree on it
+        norm = torch.tensor(
+            self._prober.largest_norm_in_backward(), dtype=torch.float64, device=CPU
         )
-        operands = self._operands(lrs, True, self._is_displaced)
-        if sums is None:
-            operands.columns[t.PROBE_GRAD] = self._probe_grads
-            sums = ops.fused(operands, launch, optimizer.backend)
-        else:
-            ops.apply(operands, launch, optimizer.backend)
+        norm = norm if group is None else reduce_over(group, norm) / dist.get_world_size(group)
+        return float(norm) * (1 if self._unscale is None else float(self._unscale))
+
+    def update(self, sums: Tensor | None = None, lrs: Rates | None = None, **options: Any) -> None:
+        """Runs the update rule from w, unless a sum or a scale is not finite.
+
+        Without `sums` they are taken in the same call. The options are those of
+        `acss_kernels.launch.Launch`, such as `lr_scale`, `max_norm` and `r_max`.
+        """
+        engine, probe_g = self._engine, self._probe_g
+        launch = Launch(from_saved=self._is_displaced, **options)
+        launch.status = engine.stats.values if self.is_measured else None
+        is_irregular = self._g.sparse_rows or (probe_g and probe_g.sparse_rows)
+        if sums is None and (self._parameters.is_sharded or is_irregular):
+            sums = self.sums(launch.per_tensor)
+            launch.measured = sums if probe_g else launch.measured
+        launch.sums, launch.reduces = sums, sums is None
+        engine.run(launch, self._g, lrs or self.lrs, probe_g=probe_g if sums is None else None)
         self._is_displaced = False
-        _bump_versions(self._moved)
-        return None if optimizer._stats.review_step() else sums
+        engine.stats.review_step(engine.eps_norm)
 
     def update_unchecked(self) -> None:
         """The plain update rule: as in torch.optim, nothing looks at the gradient first."""
-        optimizer = self._optimizer
-        launch = Launch(optimizer.update_rule.index, stats=optimizer._stats.values)
-        ops.apply(self._operands(None, True, False), launch, optimizer.backend)
-        _bump_versions(self._moved)
+        self._engine.run(Launch(status=self._engine.stats.values), self._g, self.lrs)
+
+    def was_taken(self) -> bool:
+        """Whether the update was not skipped. It waits for the device."""
+        return self._engine.stats.values.tolist()[Status.SKIP_STREAK] == 0
 
     def finish(self) -> None:
         """Undoes whatever is left of a probe, also after an exception."""
-        optimizer = self._optimizer
-        if self._is_displaced:
-            launch = Launch(SGD.index, t.RESTORE, from_saved=True)
-            ops.apply(self._operands([0.0] * len(self.lrs), False, True), launch, optimizer.backend)
-            _bump_versions(self._moved)
-        if self.has_probed:
-            assert optimizer.step_size is not None
-            self._roster.set_grads(self.grads)
-            optimizer._prober.weights_moved()
-            optimizer._prober.saved.release(keep_on_cpu=optimizer.step_size.probes_every_step)
+        self._restore()
         if self._overflow is not None:
             self._report_overflow(self._overflow)
 
+    def _restore(self) -> None:
+        if self._is_displaced:
+            launch = Launch(Action.RESTORE, from_saved=True)
+            self._engine.run(launch, self._g, [0.0] * len(self.lrs), with_rule=False)
+            self._is_displaced = False
+
     def _report_overflow(self, overflow: Tensor) -> None:
         """GradScaler looks only at g, so an overflow in g′ is copied there for it to back off."""
-        self._optimizer._prober.take_versions()  # which this outdates
-        stats = self._optimizer._stats.values
-        stats[t.SKIPPED] += overflow.to(stats.device)
-        for grad in map(local_part, self.grads):
-            if grad is not None and (values := grad._values() if grad.is_sparse else grad).numel():
+        status = self._engine.stats.values
+        status[Status.SKIPPED] += overflow.to(status.device)
+        for values in memory_of(self.grads):
+            if values is not None and values.numel():
                 first = values.detach().as_strided((), ())
                 first.masked_fill_(overflow.to(first.device), torch.inf)
                 return
 
-    def _operands(self, lrs: Rates | None, with_rule: bool, with_saved: bool) -> Operands:
-        optimizer, roster = self._optimizer, self._roster
-        rule, saved = optimizer.update_rule, optimizer._prober.saved
-        columns: list[Any] = [self._params, self._local_grads, *[None] * 8]
-        if with_saved:
-            columns[t.SAVED] = saved.views
-        groups = [
-            t.make_group(size, rule.used_columns(options), lr, options)
-            if with_rule
-            else t.make_group(size, t.WEIGHT_COLUMNS, lr, options[:1])
-            for size, lr, options in zip(roster.sizes, lrs or self.lrs, self._options, strict=True)
-        ]
-        if with_rule:
-            used = reduce(or_, [group.used for group in groups])
-            optimizer._store.fill(columns, optimizer.state, roster, used)
 
-        def repair(operands: Operands, rows: Sequence[int]) -> None:
-            if with_saved and not self._is_displaced:
-                saved.repair(operands, rows)
-            if with_rule:
-                optimizer._store.repair(operands, rows, optimizer.state, roster, self.groups)
-
-        return Operands(columns, groups, repair, rule.takes_sparse)
+def _loss_scale(scaler: Any, device: torch.device) -> Tensor:
+    if device.type == "cpu":  # `scale` would copy a GPU's value here without waiting for it
+        return torch.tensor(scaler.get_scale(), dtype=torch.float64, device=device)
+    return scaler.scale(torch.ones((), device=device)).double()

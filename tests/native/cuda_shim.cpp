@@ -10,6 +10,7 @@
 
 #define __device__
 #define __global__
+#define __shared__ static  // which works because one block runs at a time
 #define __forceinline__ inline
 #define __launch_bounds__(...)
 #define __builtin_assume(condition)
@@ -17,32 +18,27 @@
 struct alignas(16) uint4 {
   uint32_t x, y, z, w;
 };
+struct alignas(8) uint2 {
+  uint32_t x, y;
+};
 struct Index {
   int x;
 };
-static Index threadIdx, blockIdx, gridDim;
+static Index threadIdx, blockIdx;
 
 static void __syncthreads();
 static double __shfl_down_sync(unsigned, double value, int lanes);
-static void __threadfence() {}
-static double __ldcg(const double* at) { return *at; }
-static void __stwb(uint4* at, uint4 value) { *at = value; }
-static unsigned long long atomicAdd(unsigned long long* at, unsigned long long n) { return (*at += n) - n; }
+template <class Word>
+static void __stwb(Word* at, Word value) {
+  *at = value;
+}
 
-namespace cooperative_groups {
-struct Grid {
-  void sync();
-};
-static Grid this_grid() { return {}; }
-}  // namespace cooperative_groups
-
-#include "cuda_kernels.cuh"
+#include "cuda/kernels.cuh"
 
 namespace {
 
 using acss::gpu::kThreads;
 using acss::gpu::kWarp;
-constexpr int kBlocks = 3;  // fewer than most jobs' chunks, so that blocks stride
 constexpr size_t kStack = 32 << 10;
 
 struct Barrier {
@@ -54,25 +50,20 @@ struct Fiber {
   int generation = 0, shuffles = 0;
   bool done = false;
 };
-struct Block {
-  acss::gpu::Shared shared;
-  Barrier barrier, warps[kThreads / kWarp];
-  double exchanged[2][kThreads];
-};
 
 ucontext_t scheduler;
 std::vector<Fiber> fibers;
-std::vector<Block> blocks;
-Barrier grid_barrier;
+std::mt19937 random_order(0);
+Barrier block_barrier, warp_barriers[kThreads / kWarp];
+double exchanged[2][kThreads];
 struct {
   acss::gpu::Kernel kernel;
-  int64_t *image, first_chunk, end_chunk;
+  const acss::Launch* launch;
+  int first_chunk, end_chunk;
 } job;
 
-Fiber& current() { return fibers[blockIdx.x * kThreads + threadIdx.x]; }
-
 void wait(Barrier& barrier, int members) {
-  Fiber& fiber = current();
+  Fiber& fiber = fibers[threadIdx.x];
   fiber.barrier = &barrier;
   fiber.generation = barrier.generation;
   if (++barrier.waiting == members) barrier = {0, barrier.generation + 1};
@@ -80,53 +71,58 @@ void wait(Barrier& barrier, int members) {
 }
 
 void run_fiber() {
-  job.kernel(job.image, job.first_chunk, job.end_chunk);
-  current().done = true;
+  job.kernel(job.launch, job.first_chunk, job.end_chunk);
+  fibers[threadIdx.x].done = true;
 }
 
-}  // namespace
-
-static void __syncthreads() { wait(blocks[blockIdx.x].barrier, kThreads); }
-void cooperative_groups::Grid::sync() { wait(grid_barrier, gridDim.x * kThreads); }
-acss::gpu::Shared& acss::gpu::block_shared() { return blocks[blockIdx.x].shared; }
-
-static double __shfl_down_sync(unsigned, double value, int lanes) {
-  Block& block = blocks[blockIdx.x];
-  double* exchanged = block.exchanged[current().shuffles++ % 2];
-  exchanged[threadIdx.x] = value;
-  wait(block.warps[threadIdx.x / kWarp], kWarp);
-  return threadIdx.x % kWarp + lanes < kWarp ? exchanged[threadIdx.x + lanes] : value;
+std::vector<int> shuffled(int count) {
+  std::vector<int> order(count);
+  std::iota(order.begin(), order.end(), 0);
+  std::shuffle(order.begin(), order.end(), random_order);
+  return order;
 }
 
-// Returns 1 if the threads deadlock.
-extern "C" int launch(int64_t* image, int64_t rule, int64_t mode, int64_t dtype, int64_t first_chunk,
-                      int64_t end_chunk, int64_t sums, int64_t apply) {
-  static std::vector<char> stacks(kBlocks * kThreads * kStack);
-  static std::mt19937 random(0);
-  job = {acss::gpu::select_kernel(rule, mode, dtype, sums, apply), image, first_chunk, end_chunk};
-  gridDim.x = int(std::min<int64_t>(end_chunk - first_chunk, kBlocks));
-  blocks.assign(gridDim.x, {});
-  fibers.assign(gridDim.x * kThreads, {});
-  grid_barrier = {};
-  for (size_t i = 0; i < fibers.size(); ++i) {
+// Returns false if the threads deadlock.
+bool run_block() {
+  static std::vector<char> stacks(kThreads * kStack);
+  fibers.assign(kThreads, {});
+  for (int i = 0; i < kThreads; ++i) {
     getcontext(&fibers[i].context);
     fibers[i].context.uc_stack = {&stacks[i * kStack], 0, kStack};
     fibers[i].context.uc_link = &scheduler;
     makecontext(&fibers[i].context, run_fiber, 0);
   }
-  std::vector<int> order(fibers.size());
-  std::iota(order.begin(), order.end(), 0);
   for (bool progressed = true; progressed;) {
     progressed = false;
-    std::shuffle(order.begin(), order.end(), random);
-    for (const int i : order) {
+    for (const int i : shuffled(kThreads)) {
       Fiber& fiber = fibers[i];
       if (fiber.done || (fiber.barrier && fiber.barrier->generation == fiber.generation)) continue;
-      blockIdx.x = i / kThreads;
-      threadIdx.x = i % kThreads;
+      threadIdx.x = i;
       swapcontext(&scheduler, &fiber.context);
       progressed = true;
     }
   }
-  return !std::all_of(fibers.begin(), fibers.end(), [](const Fiber& fiber) { return fiber.done; });
+  return std::all_of(fibers.begin(), fibers.end(), [](const Fiber& fiber) { return fiber.done; });
+}
+
+}  // namespace
+
+static void __syncthreads() { wait(block_barrier, kThreads); }
+
+static double __shfl_down_sync(unsigned, double value, int lanes) {
+  double* values = exchanged[fibers[threadIdx.x].shuffles++ % 2];
+  values[threadIdx.x] = value;
+  wait(warp_barriers[threadIdx.x / kWarp], kWarp);
+  return threadIdx.x % kWarp + lanes < kWarp ? values[threadIdx.x + lanes] : value;
+}
+
+// Returns 1 if the threads deadlock.
+extern "C" int launch(const acss::Launch* launch, int64_t rule, int64_t phase, int64_t storage,
+                      int64_t first_chunk, int64_t end_chunk, int64_t blocks) {
+  job = {acss::gpu::select_kernel(phase, rule, storage), launch, int(first_chunk), int(end_chunk)};
+  for (const int block : shuffled(int(blocks))) {
+    blockIdx.x = block;
+    if (!run_block()) return 1;
+  }
+  return 0;
 }

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass
-from typing import ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 from torch import Tensor
 
@@ -42,7 +42,7 @@ class AutoLR(FindsItsOwnRate):
     def __post_init__(self) -> None:
         require_count("probe_every", self.probe_every)
 
-    def is_due(self, memory: Memory) -> bool:
+    def is_due(self, memory: Memory, tensor_count: int) -> bool:
         if memory.get("probes", 0) < _SETTLING_PROBES:
             return True
         # On round step numbers: which batches are probed must not hinge on the climb's length.
@@ -80,11 +80,11 @@ class AutoLR(FindsItsOwnRate):
                 rise = _rise(changes, a, None if reading.loss is None else sign * reading.loss)
                 _steer(changes, reading.rate, (a, b, c), rise, max(schedule))
                 _track_norm(changes, math.sqrt(a), math.sqrt(sums[0, 0]))
-        rate = changes.get("rate", memory.get("rate", _FIRST_RATE))
+        rate: Any = changes.get("rate", memory.get("rate", _FIRST_RATE))
         max_norm = _SPIKE * memory.get("norm", _FIRST_NORM) + 1e-6  # which clipping adds to ‖g‖
         lrs = [rate * lr for lr in schedule]
-        taken = step.update(sums, lrs=lrs, max_norm=max_norm, paired=reading is not None)
-        if taken is not None and step.is_measured:
+        step.update(sums, lrs, max_norm=max_norm, measured=sums)
+        if step.is_measured and step.was_taken():
             memory.update(changes)
 
 

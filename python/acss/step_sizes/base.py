@@ -3,10 +3,9 @@
 import math
 from typing import Any, ClassVar
 
+from acss.step import Memory as Memory
 from acss.step import Step
 from acss_kernels.rules import SGD, UpdateRule
-
-Memory = dict[str, Any]
 
 
 class StepSize:
@@ -17,15 +16,12 @@ class StepSize:
     """
 
     probes: ClassVar[bool] = False
+    reads_loss: ClassVar[bool] = False
 
     @property
     def probes_every_step(self) -> bool:
+        """If so, the memory for the copy of the weights is kept between steps."""
         return getattr(self, "probe_every", 1) == 1
-
-    @property
-    def remembers(self) -> bool:
-        """Whether a resumed run would go wrong without the rule's memory."""
-        return False
 
     def check(self, update_rule: UpdateRule, group: dict[str, Any]) -> None:
         """Raises if the rule has no meaning for this group."""
@@ -33,7 +29,13 @@ class StepSize:
     def add_group(self, memory: Memory, group: dict[str, Any]) -> None:
         """Called for each group as it is added."""
 
-    def is_due(self, memory: Memory) -> bool:
+    def first_memory(self, groups: list[dict[str, Any]]) -> Memory:
+        memory: Memory = {}
+        for group in groups:
+            self.add_group(memory, group)
+        return memory
+
+    def is_due(self, memory: Memory, tensor_count: int) -> bool:
         """Whether the coming step probes."""
         return self.probes
 
@@ -47,10 +49,6 @@ class StepSize:
 
 class FindsItsOwnRate(StepSize):
     """Uses only the ratios between the groups' `lr`, and the shape of their schedule."""
-
-    @property
-    def remembers(self) -> bool:
-        return True
 
     def add_group(self, memory: Memory, group: dict[str, Any]) -> None:
         memory.setdefault("peak_lrs", []).append(float(group["lr"]))
@@ -75,6 +73,8 @@ class FindsItsOwnRate(StepSize):
 
 class GradientDescentOnly(FindsItsOwnRate):
     """For rules whose formula holds only for a step along the gradient."""
+
+    reads_loss: ClassVar[bool] = True
 
     def check(self, update_rule: UpdateRule, group: dict[str, Any]) -> None:
         if update_rule is not SGD or group["momentum"]:

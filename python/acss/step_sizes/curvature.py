@@ -1,20 +1,18 @@
 import math
 from dataclasses import dataclass
-from functools import reduce
-from typing import ClassVar, Literal, NamedTuple
+from typing import Any, ClassVar, Literal, NamedTuple
 
 import torch
 from torch import Tensor
 
 from acss.step import Step
 from acss.step_sizes.base import Memory, StepSize, require_count, require_positive
-from acss.step_sizes.resolution import resolved_probe
-from acss_kernels.table import HALF_DTYPES, Ratio
+from acss.step_sizes.resolution import VISIBLE_CHANGE, resolved_probe
 
 
 class _Reading(NamedTuple):
     sums: Tensor | None  # None: the update's own kernel takes them
-    probe_length: Tensor | None = None
+    stretching: dict[str, Any]  # the options that scale a stretched probe's change back
 
 
 @dataclass(frozen=True)
@@ -40,78 +38,59 @@ class Curvature(StepSize):
         if self.scope not in ("global", "tensor"):
             raise ValueError(f"scope must be 'global' or 'tensor', not {self.scope!r}")
 
-    @property
-    def remembers(self) -> bool:
-        return self.probe_every > 1
-
     def add_group(self, memory: Memory, group: dict[str, object]) -> None:
         if self.scope == "tensor":
             memory.pop("curvature", None)
 
-    def is_due(self, memory: Memory) -> bool:
-        return "curvature" not in memory or memory["age"] >= self.probe_every
+    def is_due(self, memory: Memory, tensor_count: int) -> bool:
+        is_held = len(memory.get("curvature", ())) == self._rows(tensor_count)
+        return not is_held or memory.get("age", math.inf) >= self.probe_every
+
+    def _rows(self, tensor_count: int) -> int:
+        return tensor_count + 1 if self.scope == "tensor" else 1
 
     def measure(self, step: Step) -> _Reading | None:
-        lr = _highest_lr(step)
-        if not isinstance(lr, Tensor) and lr == 0:
-            return None
-        per_tensor = self.scope == "tensor"
-        if (dtype := step.coarsest_dtype()) in HALF_DTYPES:
-            return _Reading(*resolved_probe(step, lr, dtype, per_tensor))
-        step.probe()
-        return _Reading(None if step.updates_next else step.sums(per_tensor))
+        if not any((isinstance(lr, Tensor) and not lr.is_cpu) or lr != 0 for lr in step.lrs):
+            return None  # there is nothing to measure, so the next step probes
+        stretching = {}
+        if change := VISIBLE_CHANGE.get(step.coarsest_dtype()):
+            stretching = {"probe_length": resolved_probe(step, change), "visible_change": change}
+        else:
+            step.probe()
+        return _Reading(
+            None if step.updates_next else step.sums(self.scope == "tensor"), stretching
+        )
 
     def update(self, step: Step, reading: _Reading | None) -> None:
-        ratio = Ratio(self.r_max, self.normalize, self.scope == "tensor")
-        if reading is None:
-            sums = step.sums(ratio.per_tensor)
-            if (held := self._held(step, sums)) is not None:
-                sums[:, 1] = sums[:, 0] * (held * _highest_lr(step)).square_()
-            is_taken = step.update(sums, ratio, paired=True) is not None
-            if is_taken and step.is_measured and held is not None:
-                step.memory["age"] += 1
-            return
-        current = reading.sums
-        if current is not None and not step.has_probed:
-            # The gradient may have been unscaled or clipped since: keep r, but take ‖g‖ afresh.
-            a, b = current[:, 0], current[:, 1]
-            current = step.sums(ratio.per_tensor)
-            current[:, 1] = torch.where(a == 0, b, current[:, 0] / a * b)
-        taken = step.update(current, ratio, paired=True)
-        if reading.probe_length is not None:
-            step.memory["probe_length"] = reading.probe_length
-        if taken is not None and self.probe_every > 1:
-            self._hold(step, taken if ratio.per_tensor else taken[-1:])
-
-    @staticmethod
-    def _held(step: Step, sums: Tensor) -> Tensor | None:
-        held = step.memory.get("curvature")
-        if held is None or len(held) != len(sums):
-            return None
-        step.memory["curvature"] = torch.as_tensor(held, dtype=sums.dtype, device=sums.device)
-        return step.memory["curvature"]
-
-    def _hold(self, step: Step, sums: Tensor) -> None:
-        curvature = (sums[:, 1] / sums[:, 0]).sqrt_() / _highest_lr(step)
-        if curvature.is_cpu and not math.isfinite(curvature[-1]):
-            return  # g was zero, so the probe stays due
-        earlier = self._held(step, sums)
-        is_known = curvature.isfinite() & curvature[-1].isfinite()
-        step.memory["curvature"] = torch.where(
-            is_known, curvature, 0 if earlier is None else earlier
+        measured, stretching = reading or (None, {})
+        holds = self.probe_every > 1
+        curvature = self._held_curvature(step) if holds or reading is None else None
+        step.update(
+            r_max=self.r_max,
+            normalize=self.normalize,
+            per_tensor=self.scope == "tensor",
+            measured=measured,
+            curvature=curvature,
+            **stretching,
         )
-        step.memory["age"] = 1
+        memory = step.memory
+        if stretching:
+            memory["probe_length"] = stretching["probe_length"]
+        if curvature is None or not holds or not step.is_measured:
+            return
+        if reading is None:
+            if "age" in memory:
+                memory["age"] += 1
+        # After a probe that failed, or met a zero gradient, the next step probes again.
+        elif step.was_taken() and math.isfinite(curvature[-1]):
+            memory.update(curvature=curvature, age=1)
 
-
-def _highest_lr(step: Step) -> float | Tensor:
-    on_device = [
-        lr.detach().reshape(()) for lr in step.lrs if isinstance(lr, Tensor) and not lr.is_cpu
-    ]
-    on_host = max(
-        (abs(float(lr)) for lr in step.lrs if not isinstance(lr, Tensor) or lr.is_cpu), default=0.0
-    )
-    if not on_device:
-        return on_host
-    return (
-        reduce(torch.maximum, [lr.to(step.device) for lr in on_device]).double().clamp(min=on_host)
-    )
+    def _held_curvature(self, step: Step) -> Tensor:
+        """NaN where none is known, which gives `r_max`."""
+        memory, rows = step.memory, self._rows(step.tensor_count)
+        if len(memory.get("curvature", ())) != rows:
+            memory.pop("age", None)
+            return torch.full((rows,), math.nan, dtype=torch.float64, device=step.device)
+        if not isinstance(held := memory["curvature"], Tensor):  # it comes from a checkpoint
+            memory["curvature"] = torch.tensor(held, dtype=torch.float64, device=step.device)
+        return memory["curvature"]

@@ -2,7 +2,6 @@ from dataclasses import dataclass
 
 from acss.step import Step
 from acss.step_sizes.base import StepSize
-from acss_kernels.table import Ratio
 
 
 @dataclass(frozen=True)
@@ -11,4 +10,4 @@ class Normalized(StepSize):
 
     def update(self, step: Step, reading: None) -> None:
         # Without a g′ the ratio is at its cap.
-        step.update(ratio=Ratio(r_max=1.0, normalize=True))
+        step.update(r_max=1.0, normalize=True)

@@ -53,8 +53,7 @@ class StronglyAdapted(GradientDescentOnly):
         a = float(sums[0, 0])
         if a == 0 or not math.isfinite(a + loss):
             return _Reading(0.0 if math.isfinite(a + loss) else math.nan, sums)
-        dtypes = [*step.dtypes, step.coarsest_dtype()] if step.dtypes != {torch.float64} else []
-        rounding = max(torch.finfo(d).eps for d in [torch.float64, *dtypes]) * abs(loss)
+        rounding = torch.finfo(step.coarsest_dtype()).eps * abs(loss)
         probed = {}
 
         @cache
@@ -92,10 +91,8 @@ class StronglyAdapted(GradientDescentOnly):
         scale = sums.new_full((), rate)
         if not step.has_probed:  # the gradient may have been edited since it was measured
             scale += 0 * step.sums()[0, 0]
-        is_taken = (
-            step.update(sums, lrs=self.rates(step)[1], lr_scale=scale, paired=True) is not None
-        )
-        if is_taken and rate > 0:
+        step.update(sums, self.rates(step)[1], lr_scale=scale, measured=sums)
+        if rate > 0 and step.was_taken():
             step.memory["rate"] = rate
 
 

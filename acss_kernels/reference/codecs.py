@@ -1,0 +1,37 @@
+"""csrc/codecs.h in plain torch: 16-bit weights with their low bits, and dithered state."""
+
+import torch
+from torch import Tensor
+
+_SMALLEST_NORMAL_HALF = 2.0**-14
+
+
+def _bits(x: Tensor) -> Tensor:
+    return x.view(torch.int32)
+
+
+def _round_to_bfloat16(x: Tensor, dither: int) -> Tensor:
+    rounded = ((_bits(x) + dither) & -0x10000).view(torch.float32)
+    return torch.where(x.isnan(), x, rounded).bfloat16()
+
+
+def narrow(x: Tensor, dtype: torch.dtype, dither: int = 0x8000) -> Tensor:
+    return _round_to_bfloat16(x, dither) if dtype == torch.bfloat16 else x.to(dtype)
+
+
+def join(weight: Tensor, low_bits: Tensor) -> Tensor:
+    high = weight.float()
+    joined = (_bits(high) + low_bits.int()).view(torch.float32)
+    if weight.dtype == torch.float16:
+        joined = torch.where(high.abs() < _SMALLEST_NORMAL_HALF, high + low_bits * 2.0**-37, joined)
+    else:
+        joined = torch.where(high == 0, high, joined)
+    return torch.where(high.isfinite(), joined, high)
+
+
+def low_bits(x: Tensor, weight: Tensor) -> Tensor:
+    high = weight.float()
+    low = _bits(x) - _bits(high)
+    if weight.dtype == torch.float16:
+        low = torch.where(high.abs() < _SMALLEST_NORMAL_HALF, ((x - high) * 2.0**37).int(), low)
+    return low.to(torch.int16)

@@ -1,0 +1,132 @@
+// The primitives of lanes.h on the widest vectors that this translation unit is built for.
+// They are the compiler's portable vector types, with intrinsics only where those fall short.
+#pragma once
+
+#include <math.h>
+
+#include <cstring>
+
+#include "plan.h"
+
+#if defined(__SSE2__)
+#include <immintrin.h>
+#elif defined(__aarch64__)
+#include <arm_neon.h>
+#endif
+
+namespace acss {
+
+#if defined(__AVX512F__)
+constexpr int kVectorBytes = 64;
+#elif defined(__AVX2__)
+constexpr int kVectorBytes = 32;
+#else
+constexpr int kVectorBytes = 16;
+#endif
+
+template <class T, int kCount>
+struct VectorOf {
+  typedef T type __attribute__((vector_size(kCount * sizeof(T))));
+};
+template <class T, int kCount>
+using Vector = typename VectorOf<T, kCount>::type;
+
+using Floats = Vector<float, kVectorBytes / 4>;
+using Doubles = Vector<double, kVectorBytes / 8>;
+using HalfFloats = Vector<float, kVectorBytes / 8>;  // as many as Doubles has
+using Words = Vector<uint32_t, kVectorBytes / 4>;
+using Ints = Vector<int32_t, kVectorBytes / 4>;
+using Shorts = Vector<uint16_t, kVectorBytes / 4>;
+
+ACSS_INLINE Words bits_of(Floats x) { return Words(x); }
+ACSS_INLINE Floats float_of(Words bits) { return Floats(bits); }
+ACSS_INLINE Floats magnitude(Floats x) { return Floats(Words(x) & 0x7fffffffu); }
+ACSS_INLINE Doubles magnitude(Doubles x) {
+  return Doubles(Vector<int64_t, kVectorBytes / 8>(x) & INT64_MAX);
+}
+ACSS_INLINE Floats int_to_float(Words x) { return __builtin_convertvector(Ints(x), Floats); }
+ACSS_INLINE Words float_to_int(Floats x) { return Words(__builtin_convertvector(x, Ints)); }
+
+#if defined(__AVX2__)
+#if defined(__AVX512F__)
+#define ACSS_X86(name) _mm512_##name
+using NativeShorts = __m256i;
+ACSS_INLINE Shorts truncate(Words x) { return Shorts(_mm512_cvtepi32_epi16(__m512i(x))); }
+#else
+#define ACSS_X86(name) _mm256_##name
+using NativeShorts = __m128i;
+ACSS_INLINE Shorts truncate(Words x) {
+  const auto low = __m256i(x & 0xffff);
+  return Shorts(_mm_packus_epi32(_mm256_castsi256_si128(low), _mm256_extracti128_si256(low, 1)));
+}
+#endif
+ACSS_INLINE Words zero_extend(Shorts x) { return Words(ACSS_X86(cvtepu16_epi32)(NativeShorts(x))); }
+ACSS_INLINE Words sign_extend(Shorts x) { return Words(ACSS_X86(cvtepi16_epi32)(NativeShorts(x))); }
+ACSS_INLINE Floats half_to_float(Shorts x) { return ACSS_X86(cvtph_ps)(NativeShorts(x)); }
+ACSS_INLINE Shorts float_to_half(Floats x) {
+  return Shorts(ACSS_X86(cvtps_ph)(x, _MM_FROUND_TO_NEAREST_INT));
+}
+ACSS_INLINE Doubles to_doubles(HalfFloats x) { return ACSS_X86(cvtps_pd)(x); }
+ACSS_INLINE Floats root(Floats x) { return ACSS_X86(sqrt_ps)(x); }
+ACSS_INLINE Doubles root(Doubles x) { return ACSS_X86(sqrt_pd)(x); }
+#else
+ACSS_INLINE Words zero_extend(Shorts x) { return __builtin_convertvector(x, Words); }
+ACSS_INLINE Words sign_extend(Shorts x) { return Words(Ints(zero_extend(x) << 16) >> 16); }
+ACSS_INLINE Shorts truncate(Words x) { return __builtin_convertvector(x, Shorts); }
+ACSS_INLINE Doubles to_doubles(HalfFloats x) { return __builtin_convertvector(x, Doubles); }
+ACSS_INLINE Floats root(Floats x) {
+  return Floats{sqrtf(x[0]), sqrtf(x[1]), sqrtf(x[2]), sqrtf(x[3])};
+}
+ACSS_INLINE Doubles root(Doubles x) { return Doubles{sqrt(x[0]), sqrt(x[1])}; }
+#ifdef __aarch64__
+ACSS_INLINE Floats half_to_float(Shorts x) { return Floats(vcvt_f32_f16(float16x4_t(x))); }
+ACSS_INLINE Shorts float_to_half(Floats x) { return Shorts(vcvt_f16_f32(float32x4_t(x))); }
+#endif
+#endif
+ACSS_INLINE Doubles to_doubles(Doubles x) { return x; }
+
+// `bytes` falls short of the vector in a tensor's tail, whose missing lanes read as zero.
+template <class V>
+ACSS_INLINE V load(const void* from, int64_t bytes = sizeof(V)) {
+  V vector{};
+#ifdef __AVX512F__
+  if (bytes < int64_t(sizeof(V))) {
+    const __m512i wide = _mm512_maskz_loadu_epi8((1ull << bytes) - 1, from);
+    memcpy(&vector, &wide, sizeof(V));
+    return vector;
+  }
+#endif
+  memcpy(&vector, from, bytes);
+  return vector;
+}
+
+// With `streams`, the store bypasses the cache and does not read its line first. `to` is aligned.
+template <class V>
+ACSS_INLINE void store(void* to, V vector, int64_t bytes, [[maybe_unused]] bool streams = false) {
+  [[maybe_unused]] const bool is_whole = bytes == sizeof(V);
+#ifdef __AVX512F__
+  if constexpr (sizeof(V) == 64) {
+    if (!is_whole) return _mm512_mask_storeu_epi8(to, (1ull << bytes) - 1, __m512i(vector));
+    if (streams) return _mm512_stream_si512(static_cast<__m512i*>(to), __m512i(vector));
+  } else {
+    if (!is_whole) return _mm256_mask_storeu_epi8(to, (1u << bytes) - 1, __m256i(vector));
+  }
+#endif
+#ifdef __AVX2__
+  if constexpr (sizeof(V) == 32)
+    if (is_whole && streams) return _mm256_stream_si256(static_cast<__m256i*>(to), __m256i(vector));
+#endif
+#ifdef __SSE2__
+  if constexpr (sizeof(V) == 16)
+    if (is_whole && streams) return _mm_stream_si128(static_cast<__m128i*>(to), __m128i(vector));
+#endif
+  memcpy(to, &vector, bytes);
+}
+
+ACSS_INLINE void finish_streaming() {
+#ifdef __SSE2__
+  _mm_sfence();
+#endif
+}
+
+}  // namespace acss

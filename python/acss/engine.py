@@ -1,0 +1,143 @@
+"""Hands an optimizer's tensors to the kernels: the sums, a probe's move, and the update."""
+
+import math
+from collections.abc import Sequence
+from functools import partial
+from itertools import groupby
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from acss.parameters import Grads, Parameters
+from acss.probe.weights import SavedWeights, refuse_shared_memory
+from acss.sparse_gradients import SparseGradients
+from acss.state import State, StateStore
+from acss.stats import StatsBuffer
+from acss_kernels import sparse
+from acss_kernels.launch import COLUMN_COUNT, Launch, Operands, make_group
+from acss_kernels.layout import Action, Column
+from acss_kernels.native import extension
+from acss_kernels.plan import Binding, Plan
+from acss_kernels.rules import ADADELTA, SGD, UpdateRule
+from acss_kernels.selection import select_backend
+
+Rates = Sequence[float | Tensor]  # a learning rate for each group
+
+
+class Gradient(NamedTuple):
+    """One evaluation's gradient, as the kernels take it."""
+
+    local: Grads  # this rank's shards, with `SparseRows` in place of sparse tensors
+    sparse_rows: Sequence[int] = ()
+
+
+class Engine:
+    def __init__(self, rule: UpdateRule, backend: str | None) -> None:
+        self.rule, self.store, self.stats = rule, StateStore(rule), StatsBuffer()
+        self._plan = Plan(partial(select_backend, backend), converts_gradients=True)
+        self._groups: list[dict[str, Any]] = []
+        self._state: State = {}
+        self.list_parameters([])
+
+    def follow(self, groups: list[dict[str, Any]], state: State) -> bool:
+        """Call before a step. Returns whether the parameters have changed since the last."""
+        self._groups, self._state = groups, state
+        return not self.parameters.are_listed_in(groups)
+
+    def list_parameters(self, groups: list[dict[str, Any]]) -> None:
+        self.parameters = Parameters(groups)
+        self.saved, self._sparse = SavedWeights(len(self.parameters.tensors)), SparseGradients()
+        self._element_count: int | None = None
+        if groups:
+            self.store.keep_only(self.parameters)
+
+    def prepare(self, grads: Grads, will_update: bool = True) -> Gradient:
+        parameters = self.parameters
+        if extension.all_plain(grads):
+            return Gradient(grads)
+        local = list(parameters.local(grads))
+        for row, grad in enumerate(local):
+            if grad is not None and grad.is_sparse and self.rule.takes_sparse:
+                param, group = parameters.tensors[row], self._groups[parameters.group_of_row[row]]
+                local[row] = sparse.as_rows(grad)
+                if will_update:
+                    local[row] = self._sparse.widened(local[row], param, group, self._state)
+        rows = [row for row, grad in enumerate(local) if isinstance(grad, sparse.SparseRows)]
+        return Gradient(local, rows)
+
+    def sums(self, g: Gradient, probe_g: Gradient | None = None) -> Tensor:
+        """This rank's: a row for each tensor, and then their total."""
+        here, there = g.local, probe_g and probe_g.local
+        if rows := {*g.sparse_rows, *(probe_g.sparse_rows if probe_g else ())}:
+            here, there = list(here), list(there or [None] * len(here))
+            for row in rows:
+                here[row], there[row] = sparse.aligned(here[row], there[row])
+        return self._plan.sums(here, there if probe_g else None)
+
+    def is_zero(self, grads: Grads) -> bool:
+        sums = self.sums(self.prepare(grads, will_update=False))
+        if self.parameters.is_sharded:
+            sums = self.parameters.sharding.all_reduce(sums, per_tensor=False)
+        return bool(sums[-1, 0] == 0)
+
+    def run(
+        self,
+        launch: Launch,
+        g: Gradient,
+        lrs: Rates,
+        with_rule: bool = True,
+        probe_g: Gradient | None = None,
+    ) -> Tensor | None:
+        """Moves the weights. Without the update rule, they move along the gradient."""
+        parameters, rule = self.parameters, self.rule
+        groups = []
+        for size, lr, group in zip(parameters.group_sizes, lrs, self._groups, strict=True):
+            options = rule.options(group) if with_rule else (-1.0 if group["maximize"] else 1.0,)
+            state_format = rule.state_format(options) if with_rule else -1
+            groups.append(make_group(size, lr, options, state_format))
+        columns: list[Any] = [None] * COLUMN_COUNT
+        columns[Column.PARAM], columns[Column.GRAD] = parameters.local(parameters.tensors), g.local
+        columns[Column.PROBE_GRAD] = probe_g and probe_g.local
+        if launch.from_saved or launch.action == Action.PROBE:
+            columns[Column.SAVED] = self.saved.copies
+        operands = Operands(rule if with_rule else SGD, columns, groups, g.sparse_rows)
+        sums = self._bind(operands, with_rule, launch.writes(Column.SAVED)).run(launch)
+        torch.autograd.graph.increment_version(parameters.having(g.local))
+        if launch.action == Action.UPDATE:
+            self._sparse.note_update(self._state)
+        return sums
+
+    def _bind(self, operands: Operands, with_state: bool, saves: bool) -> Binding:
+        """Creates whatever state is missing, and converts what no longer fits its parameter."""
+        if with_state:
+            self.store.fill(operands.columns, self._state, self.parameters)
+        binding = self._plan.bind(operands)
+        if binding.is_regular or not (
+            unfit := binding.unfit_cells({Column.SAVED, *self.rule.keys})
+        ):
+            return binding
+        params = operands.columns[Column.PARAM]
+        if saves and (rows := [row for row, column in unfit if column == Column.SAVED]):
+            refuse_shared_memory(params)
+            self.saved.allocate(params, rows)
+        of_state = [cell for cell in unfit if cell[1] != Column.SAVED]
+        work = [(row, [c for _, c in cells]) for row, cells in groupby(of_state, lambda c: c[0])]
+        for row, columns in work:
+            param = self.parameters.tensors[row]
+            self.store.check_shapes(self._state.get(param, {}), param, columns)
+        for row, columns in work:
+            group = self._groups[self.parameters.group_of_row[row]]
+            self.store.conform(self._state, self.parameters.tensors[row], group, columns)
+        if work:
+            self.store.fill(operands.columns, self._state, self.parameters)
+        return self._plan.bind(operands)
+
+    def eps_norm(self) -> float:
+        """Of a gradient whose entries are all eps, for the rules that divide by ‖g‖ + eps."""
+        if self.rule in (SGD, ADADELTA):
+            return 0.0
+        if self._element_count is None:
+            trained = self.parameters.having(self.parameters.grads())
+            self._element_count = sum(param.numel() for param in trained)
+        return self._groups[0]["eps"] * math.sqrt(self._element_count)

@@ -1,0 +1,1 @@
+"""The probe inside frameworks that own the training loop."""

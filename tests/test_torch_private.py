@@ -1,0 +1,85 @@
+"""Each private name of torch that we use still does what we use it for."""
+
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from torch import nn
+
+from acss_kernels import torch_private
+
+ROOT = Path(__file__).parent.parent
+
+
+def test_no_other_file_uses_one():
+    private = re.compile(r"torch(\.\w+)*\._(?!_)|from torch\S* import .*\b_[a-z]")
+    sources = [*ROOT.glob("python/**/*.py"), *ROOT.glob("acss_kernels/**/*.py")]
+    assert [path.name for path in sources if private.search(path.read_text())] == [
+        "torch_private.py"
+    ]
+
+
+def test_versions_and_foreach_copies():
+    targets, sources = [torch.zeros(2)], [torch.ones(2)]
+    torch_private.foreach_copy(targets, sources)
+    assert targets[0].tolist() == [1, 1] and getattr(targets[0], torch_private.VERSION) == 1
+
+
+def test_a_dispatch_mode_sees_what_ops_write():
+    written = []
+
+    class Mode(torch_private.TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            written.extend(
+                name for _, name, is_written in torch_private.written_arguments(op) if is_written
+            )
+            return op(*args, **kwargs)
+
+    with Mode():
+        torch.add(x := torch.ones(1).mul_(2), 1, out=x)
+    assert written == ["self", "out"] and torch_private.is_operator(torch.ops.aten.add_)
+
+
+def test_an_uncoalesced_gradients_values():
+    table = nn.Embedding(3, 1, sparse=True)
+    table(torch.tensor([1, 1])).sum().backward()
+    assert torch_private.stored_values(table.weight.grad).tolist() == [[1], [1]]
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.*deprecated")
+def test_a_scripted_modules_attributes():
+    names = torch_private.script_attributes(torch.jit.script(nn.BatchNorm1d(1)))
+    assert {"running_mean", "training"} <= set(names) and "weight" not in names
+
+
+def test_a_grad_scaler_unscales_for_a_fused_optimizer_without_its_mark():
+    param, scaler = torch.ones(1, requires_grad=True), torch.amp.GradScaler("cpu", 8.0)
+    optimizer = torch.optim.SGD([param], fused=True)
+    torch_private.leave_unscaling_to_the_scaler(optimizer)
+    optimizer.step = lambda: param.grad.item()
+    scaler.scale(param.sum()).backward()
+    assert scaler.step(optimizer) == 1
+
+
+def test_the_compilers_counts():
+    code = """if True:
+        import torch
+        from acss_kernels.torch_private import *
+
+        def counts():
+            return compiled_function_count() > 0, compiled_call_count(), compilation_count()
+
+        assert not never_compiled(torch.compiler.is_compiling)() and counts() == (False, 0, 0)
+        function = torch.compile(lambda x: x + 1, backend="eager")
+        with torch.compiler.set_stance("force_eager"):
+            function(torch.ones(1))
+        assert counts() == (True, 1, 0)
+        function(torch.ones(1)), function(torch.ones(1).double())
+        assert counts() == (True, 3, 2)
+        torch.compiler.reset()
+        assert compiled_function_count()
+    """
+    subprocess.run([sys.executable, "-c", code], check=True)
