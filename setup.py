@@ -13,11 +13,22 @@ from setuptools.command.build_ext import build_ext
 class CMakeBuild(build_ext):
     def build_extension(self, ext: Extension) -> None:
         output = Path(self.get_ext_fullpath(ext.name)).resolve().parent
+        cuda = os.environ.get("ACSS_CUDA", "AUTO")
+        try:
+            self.run_cmake(output, cuda)
+        except subprocess.CalledProcessError:
+            if cuda != "AUTO":
+                raise
+            # An nvcc can be found and still be too old for the kernels, or for the C++ compiler.
+            self.warn("the build failed, and is tried again without the CUDA kernels")
+            self.run_cmake(output, "OFF")
+
+    def run_cmake(self, output: Path, cuda: str) -> None:
         settings = {
             "CMAKE_LIBRARY_OUTPUT_DIRECTORY": output,
             "Python_EXECUTABLE": sys.executable,
             "pybind11_DIR": pybind11.get_cmake_dir(),
-            "ACSS_CUDA": os.environ.get("ACSS_CUDA", "AUTO"),
+            "ACSS_CUDA": cuda,
             "ACSS_SANITIZE": os.environ.get("ACSS_SANITIZE", "OFF"),
         }
         # --fresh: an earlier isolated build's cache names tools that have since been deleted.

@@ -6,6 +6,7 @@ It uses the torch, Triton, pybind11, CMake, ninja and pytest that are already in
 import argparse
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -18,7 +19,12 @@ from typing import Any, NamedTuple
 import torch
 
 ROOT = Path(__file__).parent.parent
-KERNEL_TESTS = ("gpu", "faults", "ops", "update_rules", "properties", "checkpoints", "step_sizes")
+# Every file with a test that takes a backend.
+KERNEL_TESTS = sorted(
+    path.relative_to(ROOT)
+    for path in ROOT.glob("tests/test_*.py")
+    if re.search(r"def test_\w+\([^)]*\b(target|backend|descend)\b", path.read_text("utf-8"))
+)
 
 
 class Stage(NamedTuple):
@@ -35,22 +41,29 @@ def plan(out: Path, rehearses: bool) -> list[list[Stage]]:
     build = [*pip, "--upgrade", "--target", out / "site", ROOT]
     pytest = [*python, "pytest", "-q", "-p", "no:cacheprovider"]
     small = [*pytest, "tests/test_gpu.py", "-k", "sanitizer"]
-    tests = [*pytest, *(f"tests/test_{name}.py" for name in KERNEL_TESTS)]
+    tests = [*pytest, *KERNEL_TESTS]
     huge = [*pytest, "tests/test_faults.py", "-m", "huge", "-k", "cuda or triton"]
     speed = [*python, "benchmarks.speed", "--json", out / "speed.json", "--seconds", "0.5"]
     if rehearses:
         tests += ["-k", "test_alignment and cpu"]
         speed += ["--backends", "cpu", "reference", "--shapes", "mlp", "--compile"]
     else:
-        tests += ["-n", min(8, os.cpu_count() or 1), "-k", "cuda or triton"]
-        speed += ["--device", "cuda", "--backends", "cuda", "triton"]
+        tests += [
+            "-n",
+            min(8, os.cpu_count() or 1),
+            "-k",
+            "(cuda or triton) and not machine_code and not compiles_for",
+        ]
+        speed += ["--device", "cuda", "--backends", "cuda", "triton", "--compile", "resnet18"]
+        speed += ["--shapes", "gpt2", "resnet50", "mobilenet", "mlp", "resnet18"]
     checks = [Stage("tests", tests, 150), Stage("huge", huge, 150)]
+    checks.append(Stage("installation", [*python, "acss"], 150))
     for tool in ("memcheck", "racecheck", "synccheck"):
         sanitizer = ["compute-sanitizer", "--tool", tool, "--error-exitcode", "1"]
         # Without the caching allocator, each tensor's bounds are the allocation's.
         variables = {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
         checks.append(Stage(tool, small if rehearses else sanitizer + small, 150, variables))
-    cuda = {"ACSS_CUDA": "OFF" if rehearses else "ON"}
+    cuda = {"ACSS_CUDA": "OFF"} if rehearses else {"ACSS_CUDA": "ON", "CUDAARCHS": "native"}
     return [[Stage("build", build, 140, cuda)], checks, [Stage("speed", speed, 180)]]
 
 

@@ -35,9 +35,9 @@ def test_the_backend_runs_here(backend):
 def test_a_cold_cache_gives_exactly_one_update(backend, tmp_path, monkeypatch):
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
     if backend == "triton":
-        from acss_kernels.backends import triton
+        from acss_kernels import triton
 
-        for kernel in (triton.apply_kernel, triton.sums_kernel):
+        for kernel in (triton.reduce_kernel, triton.decide_kernel, triton.update_kernel):
             kernel.device_caches.clear()
     assert_one_right_step(*job("cuda"), backend)
 
@@ -72,12 +72,12 @@ def test_queued_steps_keep_their_own_tables(backend):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-@pytest.mark.parametrize("probe_every", [1, 3])
-def test_a_step_never_waits(backend, probe_every, dtype):
+def test_a_step_waits_only_in_a_rehearsal(backend, dtype):
     model, x = network().to("cuda", dtype), batches(1, device="cuda")[0].to(dtype)
-    rule, lr = acss.Curvature(probe_every=probe_every), torch.tensor(1e-3, device="cuda")
+    rule, lr = acss.Curvature(), torch.tensor(1e-3, device="cuda")
     optimizer = acss.AdamW(model.parameters(), lr, step_size=rule, backend=backend)
-    optimizer.step(closure_of(model, x))
+    for _ in range(10):
+        optimizer.step(closure_of(model, x))
     before = copy.deepcopy(model[0].weight)
     torch.cuda.set_sync_debug_mode("error")
     try:
@@ -113,6 +113,15 @@ def test_the_ops_replay_in_a_graph(backend):
         return params, state
 
     assert_same(run(True), run(False))
+
+
+def test_a_probe_gets_the_same_dropout_masks_from_cudnn(backend):
+    model, x = torch.nn.LSTM(5, 8, 2, dropout=0.5).cuda(), batches(1, device="cuda").float()
+    rule = acss.Curvature(1e9, probe_every=2, normalize=False)
+    optimizer = acss.SGD(model.parameters(), 1e-4, step_size=rule, backend=backend)
+    for _ in range(5):
+        optimizer.step(lambda: model(x)[0].square().mean().backward())
+        assert optimizer.stats.ratio > 100  # other masks would give about 1
 
 
 def test_one_ratio_over_the_cpu_and_a_gpu(backend):

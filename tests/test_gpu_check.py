@@ -34,3 +34,15 @@ def test_one_run_reports_every_failure(tmp_path, monkeypatch):
 def test_the_time_limits_add_up_to_under_eight_minutes(tmp_path):
     phases = gpu_check.plan(tmp_path, rehearses=False)
     assert sum(max(stage.seconds for stage in phase) for phase in phases) < 480
+
+
+def test_it_runs_the_16_bit_tests_and_times_the_largest_model_first(tmp_path):
+    stages = {
+        s.name: list(map(str, s.command))
+        for phase in gpu_check.plan(tmp_path, False)
+        for s in phase
+    }
+    assert {"tests/test_state.py", "tests/test_gpu.py", "tests/test_faults.py"} <= set(
+        stages["tests"]
+    )
+    assert stages["speed"][stages["speed"].index("--shapes") + 1] == "gpt2"

@@ -7,6 +7,7 @@ import lightning as L
 import pytest
 import pytorch_lightning
 import torch
+from lightning.pytorch.cli import LightningCLI
 from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.plugins import MixedPrecision
 from lightning.pytorch.strategies import DDPStrategy, ModelParallelStrategy
@@ -329,12 +330,23 @@ def test_a_hidden_grad_scaler_is_found(framework):
     assert inner.stats.ratio.item() == pytest.approx(oracle.ratios[0], rel=0.1)
 
 
-def test_a_rule_from_a_config_file_gets_its_own_defaults():
-    parser = pytest.importorskip("jsonargparse").ArgumentParser(exit_on_error=False)
-    parser.add_class_arguments(acss.AdamW, "optimizer", skip={"params"}, instantiate=False)
-    for name in ("AutoLR", "Curvature", "StronglyAdapted"):
-        config = parser.parse_object({"optimizer": {"step_size": {"class_path": f"acss.{name}"}}})
-        assert parser.instantiate(config).optimizer.step_size == getattr(acss, name)()
+class Configured(L.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.net = network()
+
+
+@pytest.mark.filterwarnings("ignore:LightningCLI's args")
+@pytest.mark.parametrize("name", ["AutoLR", "Curvature", "Normalized"])
+def test_a_rule_from_a_config_file_gets_its_own_defaults(name):
+    optimizer = {
+        "class_path": "acss.AdamW",
+        "init_args": {"step_size": {"class_path": f"acss.{name}"}},
+    }
+    cli = LightningCLI(
+        Configured, run=False, args={"optimizer": optimizer, "seed_everything": False}
+    )
+    assert cli.model.configure_optimizers().step_size == getattr(acss, name)()
 
 
 def fit_on_a_rank():

@@ -39,6 +39,53 @@ def test_each_rule_in_16_bits_moves_as_the_oracle_does(target, case, dtype):
     assert np.linalg.norm(moved - right) < 0.02 * np.linalg.norm(right)
 
 
+@pytest.mark.parametrize("dtype", HALVES)
+def test_small_updates_add_up_beside_float32(target, dtype):
+    steps = 20 if target.is_emulated else 1000
+    params = [torch.ones(3, dtype=d, device=target.device) for d in (dtype, torch.float32)]
+    optimizer = acss.SGD(params, lr=1e-4, step_size=None, backend=target.backend)
+    for param in params:
+        param.grad = torch.ones_like(param)
+    for _ in range(steps):
+        optimizer.step()
+    assert params[1].tolist() == pytest.approx([1 - steps * 1e-4] * 3, abs=1e-4)
+    assert_same(params[0], params[1].to(dtype))
+    assert sum(t.nbytes for t in optimizer.state[params[0]].values()) == 2 * 3
+
+
+@pytest.mark.parametrize("value", [0.0, -2.5, 1e-6, torch.inf])
+@pytest.mark.parametrize("dtype", HALVES)
+def test_an_edit_from_outside_is_honoured(target, dtype, value):
+    param = torch.linspace(1, 2, 40, dtype=dtype, device=target.device)
+    optimizer = acss.SGD([param], lr=1.0, step_size=None, backend=target.backend)
+    param.grad = torch.linspace(-0.01, 0.01, 40).to(param)
+    optimizer.step()
+    param.fill_(value).grad.zero_()
+    optimizer.step()
+    assert_same(param, torch.full_like(param, value))
+
+
+@pytest.mark.parametrize("dtype", HALVES)
+def test_slow_averages_move_in_16_bit_state(dtype):
+    param = torch.zeros(4, dtype=dtype)
+    optimizer = acss.Adam([param], step_size=None)
+    for size in [1.0] * 2000 + [0.5] * 2000:
+        param.grad = torch.full_like(param, size)
+        optimizer.step()
+    right = 0.25 + (1 - 0.999**2000 - 0.25) * 0.999**2000
+    assert optimizer.state[param]["exp_avg_sq"].tolist() == pytest.approx([right] * 4, rel=0.03)
+
+
+@pytest.mark.parametrize("dtype", HALVES, ids=str)
+def test_a_stretched_probe_gives_the_ratio_of_a_short_one(target, dtype):
+    param = torch.linspace(1, 2, 50).to(target.device, dtype)
+    rule = acss.Curvature(1e9, probe_every=2)
+    optimizer = acss.SGD([param], lr=1e-5, step_size=rule, backend=target.backend)
+    for _ in range(4):
+        optimizer.step(lambda: setattr(param, "grad", 4 * param))
+        assert optimizer.stats.ratio.item() == pytest.approx(1 / 4e-5, rel=0.05)
+
+
 def test_the_dither_goes_on_when_a_float32_count_stops(target):
     param = torch.zeros(4, dtype=torch.bfloat16, device=target.device)
     param.grad = torch.zeros_like(param)

@@ -21,13 +21,13 @@ from acss_kernels.layout import (
     Column,
     RowStep,
     field_names,
+    scalar_device,
 )
 from acss_kernels.native import extension
 from acss_kernels.reference import codecs, rules
 from acss_kernels.torch_private import foreach_copy
 
 _BATCH = 1 << 22  # elements; it bounds the temporaries
-_WITHOUT_FLOAT64 = ("mps",)
 
 
 @torch.no_grad()
@@ -86,7 +86,7 @@ def _reduce(job: Job, paired: bool) -> Tensor:
     grads = job.operands.columns[Column.GRAD]
     probe_grads = job.operands.columns[Column.PROBE_GRAD] or [None] * len(grads)
     leads = [h if g is None else g for g, h in zip(grads, probe_grads, strict=True)]
-    device = CPU if job.device.type in _WITHOUT_FLOAT64 else job.device
+    device = scalar_device(job.device)
     sums = torch.zeros(len(grads) + 1, 3, dtype=torch.float64, device=device)
     by_dtype = defaultdict(list)
     for row, lead in enumerate(leads):

@@ -2,15 +2,18 @@
 
 import argparse
 from collections.abc import Iterator
+from functools import partial
+from typing import Any
 from unittest import mock
 
 import torch
+from torch import nn
 
-from acss_kernels import backends
-from acss_kernels.backends import cuda
+import acss
+from acss_kernels import gpu, selection
 from benchmarks.results import markdown_table
 from benchmarks.speed.cases import Case
-from benchmarks.speed.shapes import SHAPES
+from benchmarks.speed.shapes import NAMES, SHAPES
 from benchmarks.speed.timing import Timed, interleaved
 
 CPU = torch.device("cpu")
@@ -47,20 +50,64 @@ def growth(seconds: float) -> Iterator[str]:
         yield f"Ten times the {label}: {times['large'] / times['small']:.1f}× the time"
 
 
+def beyond_the_closure(case: Case, backend: str | None, seconds: float) -> float:
+    """A probing step's time, less that of handing over the gradients twice."""
+    params, grads, _ = case.tensors(case.module())
+
+    def hand_over() -> None:
+        for param, grad in zip(params, grads, strict=True):
+            param.grad = grad
+
+    times = interleaved({"step": case.ours(backend), "closure": hand_over}, CPU, seconds)
+    return times["step"] - 2 * times["closure"]
+
+
+def time_per_tensor(seconds: float) -> float:
+    return beyond_the_closure(Case("tiny-5000"), None, seconds) / len(SHAPES["tiny-5000"])
+
+
 def gpu_host_time(seconds: float) -> float:
-    """A step on GPT-2's number of tensors, through the CUDA backend with its launches removed."""
+    """A step on ResNet-50, through the CUDA backend with its launches removed."""
     with (
-        mock.patch.dict(SHAPES, small=[(2, 2)[: len(shape)] for shape in SHAPES["gpt2"]]),
-        mock.patch.object(cuda, "launch_kernel", lambda *arguments: None),
-        mock.patch.object(backends, "obstacle", lambda name, device: None),
+        mock.patch.object(gpu.extension, "launch_cuda", lambda *arguments: None, create=True),
+        mock.patch.object(selection, "fault", lambda name, device: None),
     ):
-        return interleaved({"host": Case("small").ours("cuda")}, CPU, seconds)["host"]
+        return beyond_the_closure(Case("resnet50"), "cuda", seconds)
+
+
+def sparse_step(make: Any) -> Timed:
+    """Steps a table of a million rows, of which the gradient holds 512."""
+    table = nn.Embedding(1_000_000, 32, sparse=True)
+    optimizer = make(table.parameters(), lr=1e-3)
+    table(torch.randint(1_000_000, (512,))).square().sum().backward()
+    assert table.weight.grad is not None
+    grads = [table.weight.grad, table.weight.grad / 2]
+
+    def closure() -> None:
+        table.weight.grad = grads[getattr(optimizer, "probing", False)]
+
+    return partial(optimizer.step, closure)
+
+
+def sparse_steps(seconds: float) -> Iterator[str]:
+    for name in ("SGD", "Adagrad"):
+        makers = {
+            "torch": getattr(torch.optim, name),
+            "plain": partial(getattr(acss, name), step_size=None),
+            "probing": getattr(acss, name),
+        }
+        times = interleaved({key: sparse_step(make) for key, make in makers.items()}, CPU, seconds)
+        plain, probing = (times[key] / times["torch"] for key in ("plain", "probing"))
+        yield (
+            f"Sparse {name}: {plain:.1f}× torch.optim's {times['torch'] * 1e6:.0f} µs, "
+            f"and {probing:.1f}× with a probe"
+        )
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
-        "--shapes", nargs="+", choices=SHAPES, default=["mlp", "lora", "resnet50", "gpt2"]
+        "--shapes", nargs="+", choices=NAMES, default=["mlp", "lora", "resnet50", "gpt2"]
     )
     parser.add_argument("--seconds", type=float, default=1.5, help="for each figure")
     args = parser.parse_args()
@@ -71,7 +118,9 @@ def main() -> None:
             rows.setdefault(label, [label]).append(f"{times['ours'] / steps / times['other']:.2f}")
     print(markdown_table(["Ratio of times", *args.shapes], rows.values()))
     print(*growth(args.seconds), sep="\n")
-    print(f"Host time of a GPU step: {gpu_host_time(args.seconds) * 1e3:.2f} ms")
+    print(f"Per tensor, beyond the closure: {time_per_tensor(args.seconds) * 1e6:.2f} µs")
+    print(f"Host time of a GPU step on ResNet-50: {gpu_host_time(args.seconds) * 1e3:.2f} ms")
+    print(*sparse_steps(args.seconds), sep="\n")
 
 
 if __name__ == "__main__":

@@ -140,6 +140,24 @@ __global__ void __launch_bounds__(kThreads) decide_kernel(const Launch* on_devic
   }
 }
 
+template <class Raw>
+__device__ __forceinline__ void copy_span(const Raw* from, Raw* to, bool aligned, int count) {
+  if (!to) return;
+  for_each_batch<16 / sizeof(Raw), 2>(aligned, count,
+                                      [&](auto batch) { batch.store(to, batch.load(from)); });
+}
+
+// The common kernels fit in 64 registers. The others have more streams, and so more loads in flight
+// for each thread, which lets them trade blocks for registers.
+template <class Rule, class Storage>
+__host__ __device__ constexpr int resident_blocks() {
+  constexpr Format kWeight = Storage::Weight::kFormat, kState = Storage::State::kFormat;
+  if (kWeight == kFloat64) return 2;
+  if (kWeight == kFloat16 && kState == kBfloat16) return kSlotsOf<Rule> == 1 ? 3 : 2;
+  const bool is_common = std::is_same_v<Rule, Adam> && kState == kWeight;
+  return kSlotsOf<Rule> == 1 || is_common ? 4 : 3;
+}
+
 template <class Rule, class Storage>
 __device__ __forceinline__ void update_span(const Streams& row,
                                             const Factors<Rule, typename Storage::Real>& k,
@@ -152,11 +170,18 @@ __device__ __forceinline__ void update_span(const Streams& row,
   constexpr int kSize =
       16 / (sizeof(StateRaw) > sizeof(WeightRaw) ? sizeof(StateRaw) : sizeof(WeightRaw));
   // A rule with little state has few streams, and takes two packs of each to keep memory busy.
-  constexpr int kPacks = kStates == 1 && kSize < 8 ? 2 : 1;
+  constexpr int kPacks =
+      kStates == 1 && (kSize < 8 || resident_blocks<Rule, Storage>() < 4) ? 2 : 1;
 
   const auto* source = offset<WeightRaw>(row.source, begin);
   const auto* grad = offset<GradRaw>(row.grad, begin);
   auto *weight = offset<WeightRaw>(row.weight, begin), *copy = offset<WeightRaw>(row.copy, begin);
+  // Nearly every probe is SGD's. The wider rules save the weights beforehand, to spare registers.
+  constexpr bool kCopiesInLoop = kStates == 1;
+  if (!kCopiesInLoop && copy) {
+    copy_span(source, copy, aligned, count);
+    __syncthreads();
+  }
   auto* low = kHasLowBits ? offset<WeightRaw>(row.low_bits, begin) : nullptr;
   StateRaw* slots[kStates];
   for (int s = 0; s < kStates; ++s) slots[s] = offset<StateRaw>(row.state[s], begin);
@@ -168,7 +193,7 @@ __device__ __forceinline__ void update_span(const Streams& row,
     decltype(batch.load(slots[0])) state[kStates];
 #pragma unroll
     for (int s = 0; s < kStates; ++s) state[s] = batch.load(slots[s]);
-    batch.store(copy, w);
+    if constexpr (kCopiesInLoop) batch.store(copy, w);
     batch.for_each_element([&](int p, int i) {
       Element<WeightRaw, StateRaw> element{w.at[p].at[i], low_bits.at[p].at[i], {}};
       for (int s = 0; s < kStates; ++s) element.state[s] = state[s].at[p].at[i];
@@ -183,22 +208,6 @@ __device__ __forceinline__ void update_span(const Streams& row,
 #pragma unroll
     for (int s = 0; s < kStates; ++s) batch.store(slots[s], state[s]);
   });
-}
-
-template <class Raw>
-__device__ __forceinline__ void copy_span(const Raw* from, Raw* to, bool aligned, int count) {
-  if (!to) return;
-  for_each_batch<16 / sizeof(Raw), 2>(aligned, count,
-                                      [&](auto batch) { batch.store(to, batch.load(from)); });
-}
-
-// Rules with more streams have more loads in flight, so they can trade blocks for registers.
-template <class Rule, class Storage>
-constexpr int resident_blocks() {
-  constexpr Format kWeight = Storage::Weight::kFormat;
-  if (kWeight == kFloat64) return 2;
-  const bool is_common = std::is_same_v<Rule, Adam> && Storage::State::kFormat == kWeight;
-  return kSlotsOf<Rule> == 1 || is_common ? 4 : 3;
 }
 
 // Takes the chunks of one storage.

@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Callable, Iterable
 from functools import cache, partial
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal
 
 import torch
 from torch.optim.optimizer import ParamsT, register_optimizer_step_pre_hook
@@ -14,6 +14,7 @@ from acss.probe.journal import check_restorable
 from acss.recorder import Recorder
 from acss.stats import Stats
 from acss.step_sizes.base import StepSize
+from acss.step_sizes.curvature import Curvature
 from acss.stepper import Stepper
 from acss_kernels import backends
 from acss_kernels.native import extension
@@ -22,6 +23,9 @@ from acss_kernels.selection import backend_for, select_backend
 from acss_kernels.torch_private import leave_unscaling_to_the_scaler, never_compiled
 
 Closure = Callable[[], Any]
+# "default" stands for `Curvature()`. With a rule itself in the signature, LightningCLI would pass
+# that rule's options to whichever rule a config file chooses.
+StepSizeArgument = StepSize | Literal["default"] | None
 _ZERO_MODULE = "torch.distributed.optim.zero_redundancy_optimizer"
 
 
@@ -42,7 +46,7 @@ class FusedOptimizer(torch.optim.Optimizer):
         self,
         params: ParamsT,
         *,
-        step_size: StepSize | None,
+        step_size: StepSizeArgument,
         backend: str | None,
         restore: Iterable[object],
         **options: Any,
@@ -50,7 +54,7 @@ class FusedOptimizer(torch.optim.Optimizer):
         backends.check_name(backend)
         self.backend, self.restore = backend, check_restorable(restore)
         self._make_stepper()
-        self.step_size = step_size
+        self.step_size = Curvature() if step_size == "default" else step_size
         self._constructed = set()
         super().__init__(params, **options)
         self._constructed = None

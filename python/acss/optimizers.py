@@ -7,12 +7,8 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from acss.optimizer import FusedOptimizer
-from acss.step_sizes.base import StepSize
-from acss.step_sizes.curvature import Curvature
+from acss.optimizer import FusedOptimizer, StepSizeArgument
 from acss_kernels import rules
-
-DEFAULT_STEP_SIZE = Curvature()
 
 
 def _arguments(given: dict[str, Any]) -> dict[str, Any]:
@@ -38,7 +34,7 @@ class SGD(FusedOptimizer, torch.optim.SGD):
         foreach: bool | None = None,
         differentiable: bool = False,
         fused: bool | None = None,
-        step_size: StepSize | None = DEFAULT_STEP_SIZE,
+        step_size: StepSizeArgument = "default",
         backend: str | None = None,
         restore: Iterable[object] = (),
     ) -> None:
@@ -63,7 +59,7 @@ class Adagrad(FusedOptimizer, torch.optim.Adagrad):
         maximize: bool = False,
         differentiable: bool = False,
         fused: bool | None = None,
-        step_size: StepSize | None = DEFAULT_STEP_SIZE,
+        step_size: StepSizeArgument = "default",
         backend: str | None = None,
         restore: Iterable[object] = (),
     ) -> None:
@@ -89,7 +85,7 @@ class RMSprop(FusedOptimizer, torch.optim.RMSprop):
         maximize: bool = False,
         differentiable: bool = False,
         *,
-        step_size: StepSize | None = DEFAULT_STEP_SIZE,
+        step_size: StepSizeArgument = "default",
         backend: str | None = None,
         restore: Iterable[object] = (),
     ) -> None:
@@ -113,7 +109,7 @@ class Adadelta(FusedOptimizer, torch.optim.Adadelta):
         capturable: bool = False,
         maximize: bool = False,
         differentiable: bool = False,
-        step_size: StepSize | None = DEFAULT_STEP_SIZE,
+        step_size: StepSizeArgument = "default",
         backend: str | None = None,
         restore: Iterable[object] = (),
     ) -> None:
@@ -140,7 +136,7 @@ class Adam(FusedOptimizer, torch.optim.Adam):
         differentiable: bool = False,
         fused: bool | None = None,
         decoupled_weight_decay: bool = False,
-        step_size: StepSize | None = DEFAULT_STEP_SIZE,
+        step_size: StepSizeArgument = "default",
         backend: str | None = None,
         restore: Iterable[object] = (),
     ) -> None:
@@ -166,7 +162,7 @@ class AdamW(FusedOptimizer, torch.optim.AdamW):
         capturable: bool = False,
         differentiable: bool = False,
         fused: bool | None = None,
-        step_size: StepSize | None = DEFAULT_STEP_SIZE,
+        step_size: StepSizeArgument = "default",
         backend: str | None = None,
         restore: Iterable[object] = (),
     ) -> None:
@@ -192,7 +188,7 @@ class NAdam(FusedOptimizer, torch.optim.NAdam):
         maximize: bool = False,
         capturable: bool = False,
         differentiable: bool = False,
-        step_size: StepSize | None = DEFAULT_STEP_SIZE,
+        step_size: StepSizeArgument = "default",
         backend: str | None = None,
         restore: Iterable[object] = (),
     ) -> None:

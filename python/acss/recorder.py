@@ -117,7 +117,7 @@ def copy_batch(batch: Any) -> Any:
 
 
 def _frozen(closure: Closure) -> Closure:
-    """The function with its variables as they are now. A loop will rebind them before the replay."""
+    """The function with its variables as they are now. A loop rebinds them before the replay."""
     if not isinstance(closure, types.FunctionType):
         return closure
     cells = tuple(types.CellType() for _ in closure.__closure__ or ())

@@ -8,6 +8,7 @@
 #include <random>
 #include <vector>
 
+#define __host__
 #define __device__
 #define __global__
 #define __shared__ static  // which works because one block runs at a time

@@ -94,7 +94,8 @@ class ProbeCallback(*(package.Callback for package in _PACKAGES)):  # type: igno
             return
         self._wrappers.close()
         # No hook comes late enough to record a batch: another may still edit it, or draw numbers.
-        wrapped = [(trainer.strategy, "training_step", self._training_step)]
+        wrapped: list[tuple[Any, str, Callable[..., Any]]] = []
+        wrapped += [(trainer.strategy, "training_step", self._training_step)]
         wrapped += [(trainer.strategy, "batch_to_device", self._transfer)]
         # And other callbacks may edit the gradient before ours would see it.
         wrapped += [(trainer.precision_plugin, "post_backward", self._post_backward)]

@@ -11,10 +11,8 @@ from torch import Tensor, nn
 
 from acss import optimizers, refusals
 from acss.integrations.logs import figures_to_log, finds_its_own_rate
-from acss.optimizer import FusedOptimizer, recorder_of, unwrap
-from acss.optimizers import DEFAULT_STEP_SIZE
+from acss.optimizer import FusedOptimizer, StepSizeArgument, recorder_of, unwrap
 from acss.recorder import copy_batch
-from acss.step_sizes.base import StepSize
 
 _OURS = {
     getattr(torch.optim, name): getattr(optimizers, name)
@@ -22,7 +20,7 @@ _OURS = {
 }
 
 
-def _with_step_size(stock: torch.optim.Optimizer, step_size: StepSize | None) -> FusedOptimizer:
+def _with_step_size(stock: torch.optim.Optimizer, step_size: StepSizeArgument) -> FusedOptimizer:
     """Our namesake of a new torch.optim optimizer, with the same groups and options."""
     if (ours := _OURS.get(type(stock))) is None:
         raise ValueError(
@@ -48,14 +46,12 @@ class ProbeMixin:
     accelerator: Any
     is_deepspeed_enabled: bool
 
-    def __init__(
-        self, *args: Any, step_size: StepSize | None = DEFAULT_STEP_SIZE, **kwargs: Any
-    ) -> None:
+    def __init__(self, *args: Any, step_size: StepSizeArgument = "default", **kwargs: Any) -> None:
         self.step_size = step_size
         super().__init__(*args, **kwargs)
         if self.is_deepspeed_enabled:
             raise refusals.partial_gradient("DeepSpeed")
-        if self.optimizer is not None and step_size is not DEFAULT_STEP_SIZE:
+        if self.optimizer is not None and step_size != "default":
             raise ValueError("pass step_size to your optimizer, or leave the optimizer to Trainer")
 
     def create_optimizer(self, *args: Any, **kwargs: Any) -> Any:
@@ -63,7 +59,7 @@ class ProbeMixin:
         super().create_optimizer(*args, **kwargs)  # type: ignore[misc]
         if is_new and not isinstance(self.optimizer, FusedOptimizer):
             self.optimizer = _with_step_size(self.optimizer, self.step_size)
-        elif is_new and self.step_size is not DEFAULT_STEP_SIZE:
+        elif is_new and self.step_size != "default":
             self.optimizer.step_size = self.step_size
         return self.optimizer
 
