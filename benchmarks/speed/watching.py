@@ -1,6 +1,7 @@
 """Times what watching and checking the closure add to training, and a new optimizer's start."""
 
 import argparse
+import gc
 import time
 from collections.abc import Callable
 from functools import partial
@@ -98,6 +99,8 @@ def extra_memory(task: Task) -> float:
     for make in (acss.AdamW, partial(torch.optim.AdamW, fused=True)):
         model, batch = task[0](), task[1]()
         params = list(model.parameters())
+        optimizer = None
+        gc.collect()  # or the last model's memory would be freed inside the profile
         with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
             optimizer = make(params, lr=LR)
             for _ in range(3):

@@ -167,7 +167,7 @@ std::vector<Table::Misfit> Table::bind(int rule, const py::list& columns,
       PyObject* items[kColumns];
       for (int c = 0; c < kColumns; ++c) {
         items[c] = lists[c] ? PyList_GET_ITEM(lists[c], index) : nullptr;
-        if (lists[c]) TensorReader::instance().prefetch_ahead(lists[c], index);
+        if (lists[c]) TensorReader::prefetch_ahead(lists[c], index);
       }
       rows[index].index = index;
       rows[index].group = int64_t(groups.size()) - 1;

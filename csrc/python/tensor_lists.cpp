@@ -15,7 +15,7 @@ PyObject* item(const py::list& list, size_t index) { return PyList_GET_ITEM(list
 
 // For loops that go on to read the tensor.
 PyObject* tensor_at(const py::list& list, size_t index) {
-  TensorReader::instance().prefetch_ahead(list.ptr(), index);
+  TensorReader::prefetch_ahead(list.ptr(), index);
   return item(list, index);
 }
 

@@ -74,16 +74,9 @@ class TensorReader {
     return view.rank == 0 || view.strides;
   }
 
-  // Going through a long list is bound by cache misses, so this fetches the tensors ahead of
-  // `index`: first the object, and later the metadata that its first field points to.
-  void prefetch_ahead(PyObject* list, Py_ssize_t index) const {
-    if (index + 8 >= PyList_GET_SIZE(list)) return;
-    __builtin_prefetch(PyList_GET_ITEM(list, index + 8));
-    PyObject* object = PyList_GET_ITEM(list, index + 4);
-    const auto* type = reinterpret_cast<PyObject*>(Py_TYPE(object));
-    if (type != tensor_ && type != parameter_) return;
-    const auto metadata = *reinterpret_cast<const uintptr_t*>(object + 1);
-    for (int at = 0; at < 192; at += 64) __builtin_prefetch(reinterpret_cast<void*>(metadata + at));
+  // Going through a long list is bound by cache misses, so this fetches a later entry early.
+  static void prefetch_ahead(PyObject* list, Py_ssize_t index) {
+    if (index + 8 < PyList_GET_SIZE(list)) __builtin_prefetch(PyList_GET_ITEM(list, index + 8));
   }
 
   bool is_tensor(PyObject* object) const {
