@@ -186,11 +186,6 @@ def test_format_1_resumes(saved):
         loss.backward()
         return loss
 
-    if saved["rule"] == "AutoLR":  # which has changed since, and carries on at the rate that it had
-        optimizer.step(closure)
-        rate = dict(saved["state_dict"]["param_groups"][0]["acss"]["memory"])["rate"]
-        assert optimizer.stats.lr.item() == pytest.approx(rate)
-        return
     for _ in range(3):
         optimizer.step(closure)
     tolerance = {2: 2e-2, 4: 1e-5, 8: 1e-12}[params[0].itemsize]

@@ -15,6 +15,7 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import acss
 from helpers import assert_same, batches, closure_of, loss_of, network, objective, snapshot
@@ -315,6 +316,28 @@ def test_the_closures_draws_are_replayed_beside_a_busy_thread():
             assert optimizer.stats.ratio > 1000
     finally:
         stop.set(), thread.join()
+
+
+def test_checkpointing_beside_a_busy_thread_draws_what_one_evaluation_draws():
+    model, stop = network(), threading.Event()
+    optimizer = acss.SGD(model.parameters(), lr=0.01)
+
+    def closure():
+        for part in X.chunk(2):
+            hidden = checkpoint(model, part, use_reentrant=False)
+            nn.functional.dropout(hidden).square().mean().backward()
+            time.sleep(0.003)
+
+    start = torch.get_rng_state()
+    (thread := threading.Thread(target=lambda: any(iter(lambda: stop.wait(0.0005), None)))).start()
+    try:
+        optimizer.step(closure)
+    finally:
+        stop.set(), thread.join()
+    after_step = torch.get_rng_state()
+    torch.set_rng_state(start)
+    closure()
+    assert torch.equal(after_step, torch.get_rng_state())
 
 
 def test_nothing_is_kept_alive_for_long():

@@ -263,14 +263,8 @@ def test_the_tuner_leaves_a_run_that_is_right(tool, tmp_path):
     module = Tunable("Curvature", copy.deepcopy(net := network(dropout=0)))
     tuner = Tuner(trainer := trainer_for(precision="64-true", default_root_dir=tmp_path))
     if tool == "lr_find":
-        assert (
-            len(
-                tuner.lr_find(module, max_lr=1e-4, num_training=12, update_attr=False).results[
-                    "loss"
-                ]
-            )
-            == 12
-        )
+        search = tuner.lr_find(module, max_lr=1e-4, num_training=STEPS, update_attr=False)
+        assert len(search.results["loss"]) == STEPS
     else:
         assert tuner.scale_batch_size(module, init_val=4, max_trials=2) > 4
     module.batch_size = 12

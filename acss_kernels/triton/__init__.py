@@ -25,21 +25,17 @@ def specialize(rule: int, phase: int, storage: int, is_interpreted: bool) -> tup
     """The Triton function, and its compile-time arguments and options."""
     name, _, state_names, _ = extension.RULES[rule]
     common = {"LAYOUT": FINGERPRINT, "num_warps": _WARPS, "enable_fp_fusion": True}
-    # Four blocks fit on a multiprocessor with this many. AMD's compiler has no such option.
-    lean = {} if torch.version.hip else {"maxnreg": 64}
     if phase == Phase.DECIDING:
         return decide_kernel, common | {"PREPARE": getattr(rules, f"prepare_{name}")}
     # The interpreter's cost is per block, so it gets few and large ones.
     if phase == Phase.REDUCING:
-        return reduce_kernel, common | lean | {
-            "PACKS": 4 * _THREADS if is_interpreted else 2 * _THREADS
-        }
+        return reduce_kernel, common | {"PACKS": _THREADS * (4 if is_interpreted else 1)}
     formats, states = extension.STORAGES[storage], len(field_names(state_names))
     # 16 bytes a thread of the widest operand, and twice that where a rule has few operands.
     pack = 16 // max(column_dtype(storage, c).itemsize for c in (Column.PARAM, Column.STATE0))
     block = _THREADS * pack * (2 if states == 1 and pack < 8 else 1)
-    if name == "adam" and formats[Column.PARAM] == Format.FLOAT32:
-        common |= lean
+    if name == "adam" and formats[Column.PARAM] == Format.FLOAT32 and not torch.version.hip:
+        common["maxnreg"] = 64  # so that four blocks fit on an SM; AMD's compiler lacks the option
     return update_kernel, common | {
         "DIRECTION": getattr(rules, name),
         "STATES": states,

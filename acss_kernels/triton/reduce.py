@@ -42,14 +42,14 @@ def _sum_blocks(
         a, b, c = a + more[0], b + more[1], c + more[2]
         first += BLOCK
         left -= BLOCK
-    return tl.sum(a), tl.sum(b), tl.sum(c)
+    return a, b, c
 
 
 @triton.jit
 def _sum_span(
     row: T, begin: T, count: T, KIND: tl.constexpr, PACKS: tl.constexpr, WIDTH: tl.constexpr
 ) -> tl.tuple:
-    """Whole blocks in 16-byte packs, and the rest singly."""
+    """Each thread's sums: of whole blocks in 16-byte packs, and of the rest singly."""
     BLOCK: tl.constexpr = PACKS * WIDTH
     whole = tl.where(tl.load(row + ROW.aligned) != 0, count // BLOCK * BLOCK, 0)
     a, b, c = _sum_blocks(row, begin + whole, count - whole, KIND, PACKS, 1)
@@ -78,8 +78,8 @@ def reduce_kernel(
             a, b, c = _sum_span(row, begin, count, FORMAT.float16, PACKS, 8)
         paired = tl.load(launch + LAUNCH.paired) != 0
         partial = layout.reals_at(launch + LAUNCH.partials) + 3 * (tl.program_id(0) + r)
-        tl.store(partial, a)
-        tl.store(partial + 1, tl.where(paired, b, 0))
-        tl.store(partial + 2, tl.where(paired, c, 0))
+        tl.store(partial, tl.sum(a))
+        tl.store(partial + 1, tl.where(paired, tl.sum(b), 0))
+        tl.store(partial + 2, tl.where(paired, tl.sum(c), 0))
         chunk = layout.end_of(row)
         r += 1

@@ -153,7 +153,7 @@ void run_on_cpu(Launch launch, const std::vector<Group>& groups, std::vector<Row
     total_sums(launch, rows);
   }
   if (!launch.decides) return;
-  std::transform(rows.begin(), rows.end(), scratch.counters.begin(), read_counters);
+  for (size_t i = 0; i < rows.size(); ++i) scratch.counters[i] = read_counters(rows[i]);
   decide_on_cpu(launch, groups.data(), scratch.counters.data());
   if (launch.action == kUpdate)
     for (size_t r = 0; r < rows.size(); ++r) write_counters(rows[r], scratch.counters[r]);

@@ -155,12 +155,13 @@ class OpWatch(TorchDispatchMode):
             return overload(*args, **kwargs | {"generator": stand_in})
         before = cpu.get_state()
         if self._last_random_state is not None and not cpu.same(before, self._last_random_state):
-            # It moved between two of the closure's draws. Seeding and checkpointing do that too.
+            # It moved between two of the closure's draws. Seeding does that too.
             cpu.is_shared |= not self._seen.in_backward and other_threads_clocks() != self._clocks
         self._clocks = other_threads_clocks()
         result = op(*args, **kwargs)
-        self._last_random_state = cpu.get_state()
-        cpu.is_closures |= not cpu.same(before, self._last_random_state)
+        cpu.is_closures |= not cpu.same(before, after := cpu.get_state())
+        # Gradient checkpointing sets the state before it draws again, and resets it afterwards.
+        self._last_random_state = None if self._seen.in_backward else after
         return result
 
 

@@ -167,9 +167,10 @@ class Draws:
 
     def replay(self, run: Callable[[], Any]) -> Any:
         """Runs the pass again on the same numbers, and leaves the generators as it found them."""
-        now = {each: each.get_state() for each in self._rewound()}
-        if not now:
+        if not self._after:
             return run()
+        now = {each: each.get_state() for each in self._rewound()}
+        doubtful = {each: each.get_state() for each in self.doubtful()}
         clocks = other_threads_clocks()
         self.undo()
         try:
@@ -179,6 +180,8 @@ class Draws:
                 for generator in now:
                     if not generator.same(self._after[generator], generator.get_state()):
                         generator.is_shared = not generator.is_private
+            else:  # whoever drew from these before, this time it can only have been the closure
+                now |= doubtful
             return result
         finally:
             for generator, state in now.items():
