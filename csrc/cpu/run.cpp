@@ -11,6 +11,10 @@
 #include <xmmintrin.h>
 #endif
 
+#ifdef __x86_64__
+#include <cpuid.h>
+#endif
+
 namespace acss {
 namespace {
 
@@ -25,8 +29,10 @@ std::vector<const CpuLoops*> supported_loops() {
   if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
       __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512dq"))
     loops.push_back(&loops_avx512);
-  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("f16c"))
-    loops.push_back(&loops_avx2);
+  // Older clang's builtin does not know F16C, so the CPU is asked directly.
+  unsigned eax, ebx, ecx, edx;
+  const bool has_f16c = __get_cpuid(1, &eax, &ebx, &ecx, &edx) && (ecx & bit_F16C);
+  if (__builtin_cpu_supports("avx2") && has_f16c) loops.push_back(&loops_avx2);
 #endif
   loops.push_back(&loops_portable);
   return loops;
