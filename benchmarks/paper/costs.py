@@ -1,6 +1,7 @@
 """Measures the paper's Table 3 (wall time) and Table 1 (memory) on a small transformer."""
 
 import argparse
+import gc
 from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import accumulate
@@ -59,6 +60,15 @@ def training_cycle(make: Make) -> Timed:
     return lambda: [optimizer.step(partial(closure, batch)) for batch in tokens]
 
 
+def bytes_held(run: Timed) -> list[int]:
+    """What `run` has allocated, after each allocation and release."""
+    gc.collect()  # or older tensors could be released inside the profile
+    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
+        run()
+    events = [e for e in profiler.profiler.kineto_results.events() if e.name() == "[memory]"]
+    return list(accumulate(e.nbytes() for e in sorted(events, key=lambda e: e.start_ns())))
+
+
 def memory(make: Make) -> tuple[float, float]:
     """What is allocated between steps and at the peak, in parameter sizes, without activations."""
     params = list(transformer().parameters())
@@ -67,13 +77,14 @@ def memory(make: Make) -> tuple[float, float]:
         for param in params:
             param.grad = param.detach().sin()
 
-    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
-        optimizer = make(params)
+    def train() -> None:
+        optimizers.append(optimizer := make(params))
         for _ in range(CYCLE + 1):
             optimizer.step(closure)
             optimizer.zero_grad()
-    events = [e for e in profiler.profiler.kineto_results.events() if e.name() == "[memory]"]
-    held = list(accumulate(e.nbytes() for e in sorted(events, key=lambda e: e.start_ns())))
+
+    optimizers: list[object] = []  # which keeps the state alive until it has been counted
+    held = bytes_held(train)
     size = sum(param.nbytes for param in params)
     return held[-1] / size, max(held) / size
 

@@ -1,7 +1,6 @@
 """Times what watching and checking the closure add to training, and a new optimizer's start."""
 
 import argparse
-import gc
 import time
 from collections.abc import Callable
 from functools import partial
@@ -10,12 +9,11 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.profiler import ProfilerActivity, profile
 
 import acss
 import acss_kernels
 from benchmarks.convergence.tasks import cross_entropy
-from benchmarks.paper.costs import transformer
+from benchmarks.paper.costs import bytes_held, transformer
 from benchmarks.results import markdown_table
 from benchmarks.speed.shapes import MODELS
 from benchmarks.speed.timing import Timed
@@ -25,7 +23,7 @@ Task = tuple[Callable[[], nn.Module], Callable[[], tuple[Tensor, Tensor]]]
 TASKS: dict[str, Task] = {
     "resnet18": (
         MODELS["resnet18"].build,
-        lambda: (torch.randn(16, 3, 32, 32), torch.randint(10, (16,))),
+        lambda: (torch.randn(4, 3, 32, 32), torch.randint(10, (4,))),
     ),
     "transformer": (transformer, lambda: (torch.randint(65, (8, 64)), torch.randint(65, (8, 64)))),
 }
@@ -94,23 +92,10 @@ def five_steps(task: Task, optimizer_class: Any) -> float:
 
 
 def extra_memory(task: Task) -> float:
-    """The peak over three steps beyond fused AdamW's, in copies of the parameters."""
-    peaks = []
-    for make in (acss.AdamW, partial(torch.optim.AdamW, fused=True)):
-        model, batch = task[0](), task[1]()
-        params = list(model.parameters())
-        optimizer = None
-        gc.collect()  # or the last model's memory would be freed inside the profile
-        with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
-            optimizer = make(params, lr=LR)
-            for _ in range(3):
-                optimizer.step(closure_for(model, *batch, params))
-        held = peak = 0
-        for event in sorted(profiler.events(), key=lambda event: event.time_range.start):
-            held += event.self_cpu_memory_usage
-            peak = max(peak, held)
-        peaks.append(peak)
-    return (peaks[0] - peaks[1]) / sum(param.nbytes for param in params)
+    """The peak over five steps beyond fused AdamW's, in copies of the parameters."""
+    makers = acss.AdamW, partial(torch.optim.AdamW, fused=True)
+    ours, base = (max(bytes_held(partial(five_steps, task, make))) for make in makers)
+    return (ours - base) / sum(param.nbytes for param in task[0]().parameters())
 
 
 def main() -> None:
