@@ -64,6 +64,7 @@ def chart(rows: list[dict[str, Any]], backend: str, path: Path) -> None:
         panel.bar_label(bars, fmt="%.1f", fontsize=8)
     panel.axhline(1, color="black", linewidth=0.8)
     panel.set_xticks(range(len(rows)), [f"{row['shapes']}\n{row['optimizer']}" for row in rows])
+    panel.tick_params(axis="x", labelsize=8)
     panel.set_ylabel("speed-up of acss over")
     figure.legend(ncols=3, loc="outside upper center")
     figures.save(figure, path)
