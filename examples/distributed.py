@@ -1,5 +1,6 @@
 """DDP, then FSDP2: `torchrun --standalone --nproc-per-node 2 -m examples.distributed`."""
 
+import os
 from functools import partial
 
 import torch
@@ -26,6 +27,8 @@ for name, wrap in (("DDP", DistributedDataParallel), ("FSDP2", partial(fully_sha
     for batch in batches(100, seed=dist.get_rank()):
         loss = optimizer.step(partial(closure, model, batch))
     if dist.get_rank() == 0:
-        print(f"Final loss: {loss:.3f} under {name}")
-dist.barrier()  # gloo aborts if Python exits while its thread is still letting go of a tensor
+        print(f"Final loss: {loss:.3f} under {name}", flush=True)
+dist.barrier()
 dist.destroy_process_group()
+# Gloo aborts if Python shuts down while its thread is still letting go of a tensor.
+os._exit(0)
