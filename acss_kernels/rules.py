@@ -20,6 +20,10 @@ class UpdateRule:
     namesake: type[torch.optim.Optimizer]
     read_options: Callable[[Settings], tuple[Any, ...]]  # in the order of the rule's Options
     state_keys: tuple[str, ...]  # in the order of its State
+    # How far a steady gradient of a given size moves a weight on a given step, per unit of lr.
+    # The size may be a tensor.
+    speed: Callable[[Settings, Any, int], Any] = lambda settings, g, step: 1.0
+    is_adaptive: bool = True  # whether each element's step is scaled by its own gradients
     shows_step: bool = True  # whether the namesake's state has a "step"
     takes_sparse: bool = False
 
@@ -59,25 +63,59 @@ class UpdateRule:
         return self.namesake([torch.zeros(0)], **settings).defaults
 
 
+def _sgd_speed(s: Settings, g: Any, step: int) -> Any:
+    return g * max(1 - s["dampening"], 0.01) * _momentum_gain(s) if s["momentum"] else g
+
+
+def _momentum_gain(s: Settings) -> float:
+    return 1 / max(1 - s["momentum"], 0.001)
+
+
+def _adagrad_speed(s: Settings, g: Any, step: int) -> Any:
+    squares = s["initial_accumulator_value"] + step * g * g
+    return g / squares**0.5 / (1 + (step - 1) * s["lr_decay"])
+
+
+def _rmsprop_speed(s: Settings, g: Any, step: int) -> float:
+    return _momentum_gain(s) / max(1 - s["alpha"] ** step, 1e-6) ** 0.5
+
+
+def _adadelta_speed(s: Settings, g: Any, step: int) -> Any:
+    """That of its first step, which later ones stay near."""
+    return g * (s["eps"] / ((1 - s["rho"]) * g * g + s["eps"])) ** 0.5
+
+
 SGD = UpdateRule(
     "sgd",
     torch.optim.SGD,
     lambda s: (s["momentum"], s["dampening"], s["nesterov"]),
     ("momentum_buffer",),
+    _sgd_speed,
+    is_adaptive=False,
     shows_step=False,
     takes_sparse=True,
 )
 ADAGRAD = UpdateRule(
-    "adagrad", torch.optim.Adagrad, lambda s: (s["lr_decay"], s["eps"]), ("sum",), takes_sparse=True
+    "adagrad",
+    torch.optim.Adagrad,
+    lambda s: (s["lr_decay"], s["eps"]),
+    ("sum",),
+    _adagrad_speed,
+    takes_sparse=True,
 )
 RMSPROP = UpdateRule(
     "rmsprop",
     torch.optim.RMSprop,
     lambda s: (s["alpha"], s["eps"], s["momentum"], s["centered"]),
     ("square_avg", "momentum_buffer", "grad_avg"),
+    _rmsprop_speed,
 )
 ADADELTA = UpdateRule(
-    "adadelta", torch.optim.Adadelta, lambda s: (s["rho"], s["eps"]), ("square_avg", "acc_delta")
+    "adadelta",
+    torch.optim.Adadelta,
+    lambda s: (s["rho"], s["eps"]),
+    ("square_avg", "acc_delta"),
+    _adadelta_speed,
 )
 ADAM = UpdateRule(
     "adam",

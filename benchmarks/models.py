@@ -4,6 +4,11 @@ from itertools import pairwise
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
+
+
+def cross_entropy(logits: Tensor, labels: Tensor) -> Tensor:
+    return F.cross_entropy(logits.flatten(0, -2), labels.flatten())
 
 
 def mlp(*widths: int, activation: type[nn.Module] = nn.ReLU) -> nn.Sequential:
@@ -14,13 +19,15 @@ def mlp(*widths: int, activation: type[nn.Module] = nn.ReLU) -> nn.Sequential:
 
 
 class CharTransformer(nn.Module):
-    def __init__(self, symbols: int, length: int, width: int, depth: int) -> None:
+    def __init__(
+        self, symbols: int, length: int, width: int, depth: int, norm_first: bool = True
+    ) -> None:
         super().__init__()
         self.embedding = nn.Embedding(symbols, width)
         self.position = nn.Parameter(torch.zeros(length, width))
         self.layers = nn.ModuleList(
             nn.TransformerEncoderLayer(
-                width, 4, 4 * width, 0.0, "gelu", batch_first=True, norm_first=True
+                width, 4, 4 * width, 0.0, "gelu", batch_first=True, norm_first=norm_first
             )
             for _ in range(depth)
         )

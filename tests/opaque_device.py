@@ -71,7 +71,8 @@ def train(device, step_size):
 
 
 with Emulation(), warnings.catch_warnings(record=True) as caught:
-    for rule in (None, acss.Clipped(1.0), acss.Curvature(), acss.Curvature(probe_every=2)):
+    held = acss.Curvature(probe_every=2)
+    for rule in (None, acss.Clipped(1.0), acss.AutoLR(), acss.Curvature(), held):
         torch.testing.assert_close(
             train(DEVICE, rule), train(CPU, rule), equal_nan=True, rtol=1e-4, atol=1e-6
         )

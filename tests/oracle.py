@@ -89,7 +89,7 @@ class Oracle:
         self.name, self.step_size = name, step_size
         self.weights, self.options, self.states = [], [], []
         self.steps, self.curvatures, self.ratios = 0, None, []
-        self.rate, self.trend, self.clipped_to = 1e-6, [], math.inf  # AutoLR's
+        self.history, self.distance = [], 0  # AutoLR's
         self.add(params)
 
     def add(self, params, **options):
@@ -125,7 +125,7 @@ class Oracle:
         elif kind == "StronglyAdapted":
             rate = self._pointwise_rate(filled, evaluate)
         elif kind == "AutoLR":
-            rate = self._auto_rate(filled, evaluate, loss(self.weights), clipping)
+            rate = self._auto_rate([clipping * g for g in filled])
         for i, (g, scale) in enumerate(zip(grads, scales, strict=True)):
             if g is not None:
                 options = self.options[i] if rate is None else self.options[i] | {"lr": rate}
@@ -134,36 +134,24 @@ class Oracle:
                 )
         self.steps += 1
 
-    def _auto_rate(self, grads, evaluate, loss, clipping):
-        """AutoLR in its first 20 steps, without spikes."""
-        if len(self.trend) >= 4 and self.steps % 3:
-            return self.rate
-        size, triples = norm(grads), zip(self.options, self.weights, self.states, strict=True)
-        scale = min(1, self.clipped_to / size)
-        if clipping < 0.999:
-            self.clipped_to = clipping * size
-        probed = [
-            updated(self.name, options | {"lr": self.rate}, w, scale * g, dict(state))
-            for (options, w, state), g in zip(triples, grads, strict=True)
-        ]
-        changes = [g if h is None else g - h for g, h in zip(grads, evaluate(probed), strict=True)]
-        cosine = sum((g * d).sum() for g, d in zip(grads, changes, strict=True))
-        point = np.array([loss, math.log(size), cosine / size / norm(changes)])
-        point = 0.7 * self.trend[-1] + 0.3 * point if self.trend else point
-        aim = min(np.interp(point[2], [0, 0.3], [0.2, 0.8]), 0.5 / max(point[2], 0.1))
-        if not self.trend and aim * size / norm(changes) > 3:
-            self.rate *= 3
-            return self.rate
-        self.trend.append(point)
-        losses, log_norms, _ = np.array(self.trend).T
-        growth = math.exp(log_norms[-1] - log_norms[losses.argmin() :].min())
-        rise = np.clip((growth / 1.25) ** 2, 1, 5)
-        factor = aim / rise * size / norm(changes)
-        if len(self.trend) > 4:
-            weight = 5 / (len(self.trend) + 5) * (1 if factor > 1 else 0.6 * rise**2)
-            factor = max(factor ** min(1, weight), 1 / 3)
-        self.rate *= min(factor, 3)
-        return self.rate
+    def _auto_rate(self, grads):
+        """AutoLR with Adam and a constant lr, on a small model, before it thins out its samples."""
+        w, g = (np.concatenate([x.ravel() for x in arrays]) for arrays in (self.weights, grads))
+        if not self.history:
+            sizes = sorted(np.sqrt((x**2).mean()) for x in self.weights if x.ndim > 1)
+            self.size = sizes[(len(sizes) - 1) // 2]
+        steps = self.step_size.steps
+        reach = 3.3 / math.sqrt(max(64, (steps or 0) / 3))
+        pace = max(reach * self.size / 8, 3 * self.distance)
+        pace = min(pace, reach * max(self.size, 2 * self.distance))
+        warmth = min(1, (self.steps + 1) / (max(steps / 20, 1) if steps else 25))
+        usual = math.sqrt(np.mean([x @ x for x in (g, *(past for _, past, _ in self.history))]))
+        self.history.append((w, g, warmth * pace**2 / usual))
+        start = self.history[0][0]
+        progress = sum(eta * g @ (start - w) for w, g, eta in self.history)
+        pull = np.abs(sum(eta * g for _, g, eta in self.history)).sum()
+        self.distance = max(self.distance, min(progress / pull, np.sqrt(((start - w) ** 2).mean())))
+        return warmth * pace
 
     def _pointwise_rate(self, grads, evaluate):
         def excess(rate):

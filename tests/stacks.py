@@ -4,7 +4,7 @@ import acss
 from helpers import loss_of, objective
 from oracle import Oracle
 
-STEPS = 14  # enough for AutoLR to finish its climb and settle
+STEPS = 14  # enough for AutoLR's distance estimate to count
 TOLERANCE = 1e-8
 ADAMW = {"lr": 0.01, "eps": 1e-3}
 # The cap is never active, so a wrong ratio shows in the weights.
@@ -16,7 +16,7 @@ RULES = {
     "Clipped": ("AdamW", ADAMW, acss.Clipped(0.05)),
     "Polyak": ("SGD", {"lr": 0.1}, acss.Polyak(gamma=0.2)),
     "StronglyAdapted": ("SGD", {"lr": 0.1}, acss.StronglyAdapted(rtol=1e-11)),
-    "AutoLR": ("AdamW", ADAMW, acss.AutoLR()),
+    "AutoLR": ("AdamW", ADAMW, acss.AutoLR(steps=40)),
 }
 
 

@@ -33,7 +33,7 @@ def train(model, optimizer, xs):
         ("HeavyBall", acss.Curvature(1e3, 4, scope="tensor")),
         ("NAdam", acss.Curvature()),
         ("Adagrad", None),
-        ("AMSGrad", acss.AutoLR(3)),
+        ("AMSGrad", acss.AutoLR(steps=50)),
         ("SGD", acss.StronglyAdapted()),
         ("SGD", acss.Polyak(max_step=0.1)),
     ],
@@ -98,7 +98,7 @@ def test_low_bits_and_scalars_survive_loading(target, live):
         (lambda saved: saved["state"][2].update(step=torch.ones(2)), "one number"),
         (lambda saved: saved["state"][2].pop("exp_avg_sq"), "lacks"),
         (lambda saved: saved["param_groups"][0]["params"].pop(), "sizes"),
-        (lambda saved: saved["param_groups"][0]["acss"].update(version=3), "format version 3"),
+        (lambda saved: saved["param_groups"][0]["acss"].update(version=4), "format version 4"),
         (lambda saved: saved["param_groups"][0]["acss"].pop("memory"), "damaged"),
         (lambda saved: saved.pop("state"), "keys"),
     ],
@@ -149,10 +149,15 @@ def test_format_version_1_opens():
     assert (optimizer.stats.capped, optimizer.stats.skipped) == (3, 4)
 
 
-# Written by the code of format version 1, with every update rule, step-size rule and dtype. Each
-# has the weights after six steps, and where three more steps took them. Never edit this file.
-with gzip.open(Path(__file__).parent / "fixtures" / "format_1.pt.gz") as file:
-    FORMAT_1 = torch.load(io.BytesIO(file.read()), weights_only=True)
+def fixture(version):
+    """Written by the code of that format, with every update rule, step-size rule and dtype. Each
+    has the weights after six steps, and where three more steps took them. Never edit the files."""
+    with gzip.open(Path(__file__).parent / "fixtures" / f"format_{version}.pt.gz") as file:
+        saved = torch.load(io.BytesIO(file.read()), weights_only=True)
+    return [each | {"version": version} for each in saved]
+
+
+FORMAT_1 = fixture(1)
 FORMAT_1_RULES = {
     "None": None,
     "Curvature": acss.Curvature(1e3),
@@ -167,9 +172,11 @@ FORMAT_1_RULES = {
 
 
 @pytest.mark.parametrize(
-    "saved", FORMAT_1, ids=lambda s: f"{s['case']}-{s['rule']}-{s['weights'][0].dtype}"
+    "saved",
+    FORMAT_1 + fixture(2),
+    ids=lambda s: f"{s['version']}-{s['case']}-{s['rule']}-{s['weights'][0].dtype}",
 )
-def test_format_1_resumes(saved):
+def test_earlier_formats_resume(saved):
     params = [weight.clone().requires_grad_() for weight in saved["weights"]]
     optimizer = getattr(acss, CASES[saved["case"]][0])(
         params, step_size=FORMAT_1_RULES[saved["rule"]]
@@ -186,11 +193,37 @@ def test_format_1_resumes(saved):
         loss.backward()
         return loss
 
+    if saved["rule"] == "AutoLR":  # which then found its rate in another way
+        memory = saved["state_dict"]["param_groups"][0]["acss"]["memory"]
+        optimizer.step(closure)
+        assert (
+            optimizer.stats.lr
+            == dict(memory if saved["version"] == 1 else json.loads(memory))["rate"]
+        )
+        return
     for _ in range(3):
         optimizer.step(closure)
     tolerance = {2: 2e-2, 4: 1e-5, 8: 1e-12}[params[0].itemsize]
     for param, later in zip(params, saved["later"], strict=True):
         assert param.tolist() == pytest.approx(later, rel=tolerance, abs=tolerance)
+
+
+@pytest.mark.parametrize("probes", [0, 50], ids=["climbing", "settled"])
+def test_auto_lr_carries_on_at_an_earlier_formats_rate(probes):
+    param = torch.ones(4, 4)
+    optimizer = acss.AdamW([param], step_size=acss.AutoLR())
+    memory = [("rate", 1e-5), ("peak_lrs", [0.5]), ("probes", probes), ("steps", 400)]
+    entry = {"version": 1, "step_size": "AutoLR", "counts": (0, 0), "memory": memory}
+    group = optimizer.state_dict()["param_groups"][0] | {"lr": 0.25, "initial_lr": 1.0}
+    optimizer.load_state_dict({"state": {}, "param_groups": [group | {"acss": entry}]})
+    rates = []
+    for _ in range(60):
+        param.grad = param.clone()
+        optimizer.step()
+        rates.append(optimizer.stats.lr.item())
+        optimizer.load_state_dict(optimizer.state_dict())
+    assert rates[0] == 1e-5 / 4
+    assert set(rates) == {rates[0]} if probes else rates[-1] > 100 * rates[0]
 
 
 @pytest.mark.parametrize("case", CASES)

@@ -379,7 +379,9 @@ def test_a_closure_that_raises(target, error, in_probe):
         (acss.Polyak, "max_step", -1),
         (acss.StronglyAdapted, "smoothness", "D"),
         (acss.StronglyAdapted, "rtol", 1),
-        (acss.AutoLR, "probe_every", 0),
+        (acss.AutoLR, "steps", 0),
+        (acss.AutoLR, "max_lr", -1.0),
+        (acss.AutoLR, "weights", "old"),
     ],
 )
 def test_bad_step_size_arguments(rule, name, value):

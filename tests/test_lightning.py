@@ -89,6 +89,16 @@ def test_logs_show_the_real_loss_once_with_the_ratio_and_the_rate(tmp_path):
     assert float(rows[0]["loss"]) == pytest.approx(first_loss(start))
 
 
+def test_auto_lr_is_told_the_runs_length():
+    module = Module("AutoLR", network())
+    optimizer = acss.AdamW(module.parameters(), step_size=acss.AutoLR())
+    module.configure_optimizers = lambda: optimizer
+    for epochs in (2, 3):
+        trainer = trainer_for(max_epochs=epochs, accumulate_grad_batches=3, precision="64-true")
+        trainer.fit(module, loader(DATA, 4))
+        assert optimizer.step_size.steps == epochs * STEPS
+
+
 @pytest.mark.parametrize("rule", RULES)
 def test_resuming(rule, tmp_path):
     first = trainer_for(precision="64-true")
@@ -117,7 +127,7 @@ def test_mixed_precision(rule, precision):
 def test_forgetting_the_callback_is_right_or_names_it(rule):
     module = Module(rule, copy.deepcopy(net := network()))
     trainer = trainer_for(callbacks=[], accumulate_grad_batches=3, precision="64-true")
-    if rule in ("None", "Normalized", "Clipped"):
+    if rule in ("None", "Normalized", "Clipped", "AutoLR"):
         trainer.fit(module, loader(DATA, 4))
         oracle_after(rule, net, DATA, in_thirds).assert_matches(module.parameters(), TOLERANCE)
     else:

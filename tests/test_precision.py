@@ -116,7 +116,7 @@ def test_grad_scaler(rule, clip):
 
 
 @pytest.mark.parametrize("in_probe", [False, True])
-@pytest.mark.parametrize("rule", ["Curvature", "Curvature-held", "AutoLR"])
+@pytest.mark.parametrize("rule", ["Curvature", "Curvature-held"])
 def test_an_overflow_in_either_evaluation_skips_and_backs_off(rule, in_probe):
     model, scaler = network(dropout=0, batch_norm=False), torch.amp.GradScaler("cpu", 1024.0)
     oracle = oracle_after(rule, model, DATA)

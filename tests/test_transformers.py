@@ -93,13 +93,22 @@ def test_mixed_precision(tmp_path):
 @pytest.mark.parametrize("rule", RULES)
 def test_the_stock_trainer_is_right_or_names_ours(rule, tmp_path):
     trainer = trainer_for(rule, net := network(), tmp_path, transformers.Trainer)
-    if rule in ("None", "Normalized", "Clipped"):
+    if rule in ("None", "Normalized", "Clipped", "AutoLR"):
         trainer.train()
         oracle = oracle_after(rule, net, DATA, in_thirds)
         oracle.assert_matches(trainer.model.parameters(), TOLERANCE)
     else:
         with pytest.raises(RuntimeError, match=r"acss\.transformers\.Trainer"):
             trainer.train()
+
+
+def test_auto_lr_is_told_the_runs_length_unless_the_user_has(tmp_path):
+    for given, told in ((None, STEPS), (500, 500)):
+        trainer = trainer_for("AutoLR", network(), tmp_path, logging_steps=1)
+        (optimizer := trainer.optimizer).step_size = acss.AutoLR(steps=given)
+        trainer.train()
+        assert optimizer.step_size.steps == told
+        assert trainer.state.log_history[-2]["acss/ceiling"] == optimizer.stats.ceiling
 
 
 def test_the_default_optimizer_follows_the_arguments(tmp_path):

@@ -1,77 +1,94 @@
-"""Prints the held-out loss of AutoLR beside tuned grids, default rates and two peers."""
+"""Compares AutoLR's held-out loss with a tuned grid's, and with its peers'."""
 
 import argparse
+from collections.abc import Sequence
 from pathlib import Path
-from statistics import fmean
+from statistics import median
 
 import torch
 from tqdm import tqdm
 
-from benchmarks.convergence.tasks import TASKS, TUNING
-from benchmarks.convergence.training import METHODS, train
+from benchmarks import figures
+from benchmarks.convergence import methods
+from benchmarks.convergence.comparison import Comparison, grid_lr
+from benchmarks.convergence.tasks import HELD_OUT, TASKS, TUNING
 from benchmarks.results import Results, markdown_table
 
-POINTS_PER_DECADE = 3
-DEFAULT_LRS = {"adamw": 1e-3, "sgd": 1e-3, "prodigy": 1.0, "schedule-free": 2.5e-3}
+# Of the grid's rates, this one has the lowest median gap on the tuning tasks.
+BEST_SINGLE_LR = grid_lr(-6)
+# Each column's method, and the one whose tuned loss it is set against.
+COLUMNS = {
+    "AutoLR(steps=N)": (methods.adamw_auto, methods.adamw, {}),
+    "AutoLR()": (methods.adamw_auto_no_length, methods.adamw, {}),
+    f"lr = {BEST_SINGLE_LR}": (methods.adamw, methods.adamw, {"lr": BEST_SINGLE_LR}),
+    "Prodigy": (methods.prodigy, methods.adamw, {}),
+    "Schedule-free": (methods.schedule_free, methods.adamw, {}),
+    "SGD, AutoLR(steps=N)": (methods.sgd_auto, methods.sgd, {}),
+    "SGD, AutoLR()": (methods.sgd_auto_no_length, methods.sgd, {}),
+}
+Gaps = dict[
+    str, dict[str, float]
+]  # for each task and column, the loss over the tuned one's, less 1
 
 
-class Comparison:
-    def __init__(self, name: str, data: Path, results: Results, seeds: int) -> None:
-        self.name, self.task, self.results, self.seeds = name, TASKS[name](data), results, seeds
-
-    def run(self, method: str, lr: float, seed: int) -> float:
-        settings = {"task": self.name, "method": method, "lr": f"{lr:.3g}", "seed": seed}
-        return self.results.get(settings, lambda: train(self.task, METHODS[method], lr, seed))[
-            "loss"
-        ]
-
-    def mean(self, method: str, lr: float) -> float:
-        return fmean(self.run(method, lr, seed) for seed in range(self.seeds))
-
-    def tuned(self, method: str) -> tuple[float, float]:
-        """The best mean loss and its lr: decades on one seed, then thirds of one on all."""
-
-        def lr(point: int) -> float:
-            return 10 ** (point / POINTS_PER_DECADE)
-
-        exponents = range(-5, 0) if method == "adamw" else range(-4, 2)
-        best = POINTS_PER_DECADE * min(exponents, key=lambda e: self.run(method, 10.0**e, 0))
-        while True:
-            better = min((best, best - 1, best + 1), key=lambda point: self.mean(method, lr(point)))
-            if better == best:
-                return self.mean(method, lr(best)), lr(best)
-            best = better
-
-    def row(self) -> list[str]:
-        cells = [self.name + ("" if TASKS[self.name] in TUNING else " (unseen)")]
-        for method in ("adamw", "sgd"):
-            (best, lr), auto = self.tuned(method), self.mean(f"{method}+auto", 1.0)
-            default = self.mean(method, DEFAULT_LRS[method])
-            cells += [
-                f"{best:.3f} ({lr:.2g})",
-                f"{default:.3f}",
-                f"{auto:.3f} ({auto / best - 1:+.0%})",
-            ]
-        return cells + [f"{self.mean(m, DEFAULT_LRS[m]):.3f}" for m in ("prodigy", "schedule-free")]
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument(
-        "--data", type=Path, required=True, help="holds mnist/ and tinyshakespeare/"
+def summary(gaps: Gaps) -> str:
+    rows = []
+    for label in COLUMNS:
+        column = [row[label] for row in gaps.values()]
+        wins = sum(row[label] < row["Prodigy"] for row in gaps.values())
+        has_rival = label != "Prodigy" and COLUMNS[label][1] is methods.adamw
+        figures = f"{median(column):+.1%}", f"{max(column):+.0%}", sum(g > 0.25 for g in column)
+        rows.append([label, *figures, wins if has_rival else ""])
+    return markdown_table(
+        [f"{len(gaps)} tasks", "Median", "Worst", "Over 25%", "Beats Prodigy"], rows
     )
-    parser.add_argument("--tasks", nargs="+", choices=TASKS, default=list(TASKS))
-    parser.add_argument("--seeds", type=int, default=3)
+
+
+def plot(parts: dict[str, Gaps], path: Path) -> None:
+    figure, axes = figures.panels(1, len(parts), 11, 3.6)
+    for panel, (title, gaps) in zip(axes, parts.items(), strict=True):
+        for at, label in enumerate(COLUMNS):
+            column = [min(100 * row[label], 1000) for row in gaps.values()]
+            panel.plot(column, [at] * len(column), "o", alpha=0.45)
+            panel.plot(median(column), at, "k|", markersize=18, markeredgewidth=2)
+        panel.set_xscale("symlog", linthresh=10)
+        ticks = [-10, 0, 10, 30, 100, 1000]
+        panel.set_xticks(ticks, [*map(str, ticks[:-1]), "≥1000"])
+        panel.set_yticks(range(len(COLUMNS)), list(COLUMNS))
+        panel.axvline(0, color="grey", linewidth=0.8)
+        panel.invert_yaxis()
+        panel.set(title=title, xlabel="held-out loss over the tuned grid's, % (bar: median)")
+    figures.save(figure, path)
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--data", type=Path, required=True, help="holds the public data sets")
+    parser.add_argument("--tasks", nargs="+", choices=TASKS, default=list(TASKS), metavar="TASK")
     parser.add_argument("--out", type=Path, default=Path("results/convergence"))
-    args = parser.parse_args()
+    args = parser.parse_args(arguments)
     torch.set_num_threads(1)
-    results = Results(args.out)
-    try:
-        rows = [Comparison(name, args.data, results, args.seeds).row() for name in tqdm(args.tasks)]
-    except FileNotFoundError as error:
-        parser.error(str(error))
-    columns = [f"{m} {c}" for m in ("AdamW", "SGD") for c in ("tuned (lr)", "1e-3", "AutoLR")]
-    print(markdown_table(["Task", *columns, "Prodigy", "Schedule-free"], rows))
+    torch.set_flush_denormal(True)
+    results, gaps, rows = Results(args.out), Gaps(), []
+    for name in tqdm(args.tasks, disable=None):
+        runs = Comparison(name, args.data, results)
+        try:
+            tuned = {method: runs.tuned(method) for method in (methods.adamw, methods.sgd)}
+        except FileNotFoundError as error:
+            parser.error(str(error))
+        gaps[name] = {
+            label: runs.loss(method, **options) / tuned[base][0] - 1
+            for label, (method, base, options) in COLUMNS.items()
+        }
+        best = (f"{loss:.3g} ({lr:g})" for loss, lr in tuned.values())
+        rows.append([name, *best, *(f"{gap:+.0%}" for gap in gaps[name].values())])
+    print(markdown_table(["Task", "AdamW, tuned (lr)", "SGD, tuned (lr)", *COLUMNS], rows))
+    parts = {}
+    for title, tasks in (("Held out", HELD_OUT), ("Tuning", TUNING)):
+        if own := {name: row for name, row in gaps.items() if TASKS[name] in tasks}:
+            parts[title] = own
+            print(f"\n{title}\n{summary(own)}")
+    plot(parts, args.out / "convergence.png")
 
 
 if __name__ == "__main__":

@@ -11,8 +11,7 @@ import torch
 from torch.profiler import ProfilerActivity, profile
 
 import acss
-from benchmarks.convergence.tasks import cross_entropy
-from benchmarks.models import CharTransformer
+from benchmarks.models import CharTransformer, cross_entropy
 from benchmarks.optimizers import OPTIMIZERS
 from benchmarks.results import markdown_table
 from benchmarks.speed import peers

@@ -1,10 +1,12 @@
 """Plots held-out loss against the learning rate, at equal gradient evaluations."""
 
 import argparse
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import product
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -13,7 +15,8 @@ from tqdm import tqdm
 import acss
 from benchmarks import figures
 from benchmarks.convergence.tasks import TASKS
-from benchmarks.convergence.training import train
+from benchmarks.convergence.tasks.task import Task
+from benchmarks.convergence.training import warm_up_then_decay
 from benchmarks.results import Results, markdown_table
 
 LRS = np.logspace(-4, 0, 9)
@@ -25,10 +28,34 @@ STEP_SIZES = {
 }
 
 
+def train(task: Task, make: Callable[..., Any], lr: float, seed: int) -> dict[str, float]:
+    """The task's steps are a budget of gradient evaluations."""
+    torch.manual_seed(seed)
+    model, batches = task.make_model(), task.batches(seed)
+    optimizer, evaluations, steps = make(model.parameters(), lr), 0, 0
+
+    def closure(batch: list[torch.Tensor]) -> torch.Tensor:
+        nonlocal evaluations
+        evaluations += 1
+        optimizer.zero_grad()
+        (loss := task.loss(model, *batch)).backward()
+        return loss
+
+    while evaluations < task.steps:
+        optimizer.param_groups[0]["lr"] = lr * warm_up_then_decay((evaluations + 0.5) / task.steps)
+        if not optimizer.step(partial(closure, next(batches))).isfinite():
+            return {"loss": math.inf}
+        steps += 1
+    return {
+        "loss": task.held_out_loss(model),
+        "capped_share": optimizer.stats.capped.item() / steps,
+    }
+
+
 def main(arguments: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", type=Path, required=True, help="holds mnist/, tinyshakespeare/")
-    parser.add_argument("--task", choices=TASKS, default="mnist_mlp")
+    parser.add_argument("--task", choices=TASKS, default="mlp_classifier")
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--out", type=Path, default=Path("results/paper"))
     args = parser.parse_args(arguments)

@@ -51,7 +51,6 @@ class Case:
             "None": update,
             "Curvature": probe + update,
             "StronglyAdapted": 1 + probe + update,
-            "AutoLR": 1 + update + (probe + state + low_bits - 1) / 10,
         }.get(self.step_size, 1 + update)
         if self.interface == "measure" and self.step_size in ("Curvature", "StronglyAdapted"):
             words += 3  # the weights are restored, and ‖g‖ is taken again
@@ -122,15 +121,17 @@ class Case:
         }
         step = steps.get(self.interface, lambda opt, closure: opt.step(closure))
         timed = self._timed(lambda groups, _: getattr(acss, name)(groups, **options), step)
-        if self.step_size != "AutoLR" or self.interface == "checkpoint":
+        if self.steps_per_call == 1:
             return timed
-        for _ in range(10):  # its first steps all probe
+        # Its first 500 steps sample more often, which this leaves in the figure for large models.
+        for _ in range(500 if self.elements < 5e6 else 0):
             timed()
-        return lambda: [timed() for _ in range(10)]
+        return lambda: [timed() for _ in range(self.steps_per_call)]
 
     @property
     def steps_per_call(self) -> int:
-        return 10 if self.step_size == "AutoLR" and self.interface != "checkpoint" else 1
+        """AutoLR samples the weights on every 16th step."""
+        return 16 if self.step_size == "AutoLR" and self.interface != "checkpoint" else 1
 
     def _op(self, backend: str | None) -> Timed:
         name, options, _ = OPTIMIZERS[self.optimizer]

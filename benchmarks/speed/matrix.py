@@ -29,7 +29,7 @@ def sample(generator: random.Random, shapes: list[str]) -> Case:
     )
     interfaces = ["closure"] * 3 + ["measure"] * 2 + ["checkpoint"] * (OPTIMIZERS[optimizer][2] > 0)
     interfaces += ["op"] * 2 * (step_size in ("Curvature", "None"))
-    interfaces += ["step"] * 3 * (step_size in ("None", "Normalized", "Clipped"))
+    interfaces += ["step"] * 3 * (step_size in ("None", "Normalized", "Clipped", "AutoLR"))
     interface = generator.choice(interfaces)
     variation = generator.choice(["", "channels-last"] + ["groups", "fresh"] * (interface != "op"))
     return Case(

@@ -20,7 +20,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import acss
-from benchmarks.convergence.tasks import cross_entropy
+from benchmarks.models import cross_entropy
 from benchmarks.paper.costs import transformer
 from benchmarks.speed.timing import interleaved
 

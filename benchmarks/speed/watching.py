@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 import acss
 import acss_kernels
-from benchmarks.convergence.tasks import cross_entropy
+from benchmarks.models import cross_entropy
 from benchmarks.paper.costs import bytes_held, transformer
 from benchmarks.results import markdown_table
 from benchmarks.speed.shapes import MODELS

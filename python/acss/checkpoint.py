@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 
+from acss.migrations import memory_from
 from acss.state import State, StateStore
 from acss.step_sizes.base import StepSize
 from acss.stepper import Stepper
@@ -21,7 +22,7 @@ from acss_kernels.state import state_dtypes
 
 Groups = list[dict[str, Any]]
 KEY = "acss"
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 
 def _home(groups: Groups) -> dict[str, Any]:
@@ -88,9 +89,8 @@ class Loader:
         sizes = [[len(g["params"]) for g in gs] for gs in (saved_groups, self._groups)]
         if sizes[0] != sizes[1]:
             raise ValueError(f"state_dict has parameter groups of sizes {sizes[0]}, not {sizes[1]}")
-        self._entry = _checked_entry(
-            next(filter(None, [g.pop(KEY, None) for g in saved_groups]), None)
-        )
+        entries = [group.pop(KEY, None) for group in saved_groups]
+        self._entry = _checked_entry(next(filter(None, entries), None), saved_groups)
         for saved, live in zip(saved_groups, self._groups, strict=True):
             # Older checkpoints, and other classes' (Adam's for AdamW), lack some options.
             saved.update({key: live[key] for key in self._defaults if key not in saved})
@@ -135,7 +135,7 @@ class Loader:
         mark_groups(groups, stepper.rule)
 
 
-def _checked_entry(entry: Any) -> dict[str, Any] | None:
+def _checked_entry(entry: Any, groups: Groups) -> dict[str, Any] | None:
     if entry is None:
         return None
     version = entry.get("version") if isinstance(entry, dict) else None
@@ -145,9 +145,7 @@ def _checked_entry(entry: Any) -> dict[str, Any] | None:
             f"{FORMAT_VERSION}: upgrade acss"
         )
     try:
-        # Version 1 has the memory as pairs, and version 2 as JSON.
-        saved = entry["memory"]
-        memory = deepcopy(dict(saved)) if int(entry["version"]) == 1 else dict(json.loads(saved))
+        memory = memory_from(entry, groups)
         counts = tuple(map(int, entry["counts"]))
         return {"step_size": entry["step_size"], "counts": counts, "memory": memory}
     except (KeyError, TypeError, ValueError) as error:

@@ -5,6 +5,7 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
@@ -40,6 +41,34 @@ def placed_like(tensor: Any, param: Any) -> Any:
     return tensor
 
 
+def whole_tensor(tensor: Any) -> Tensor:
+    if not is_dtensor(tensor):
+        return tensor
+    return tensor.to(tensor.device_mesh.device_type).full_tensor()  # its shards may be offloaded
+
+
+def local_indices(param: Any, indices: np.ndarray) -> np.ndarray:
+    """Where elements of the flattened whole lie in this rank's flattened shard, or −1."""
+    if not is_dtensor(param) or not param.dim():
+        return indices
+    from torch.distributed.tensor import Replicate, distribute_tensor
+
+    local, is_here = np.zeros_like(indices), np.ones(len(indices), dtype=bool)
+    for dim, wanted in enumerate(np.unravel_index(indices, param.shape)):
+        # Sharding the coordinates as the parameter is sharded shows which ones this rank holds.
+        shape = [size if at == dim else 1 for at, size in enumerate(param.shape)]
+        placements = [
+            p if getattr(p, "dim", None) == dim else Replicate() for p in param.placements
+        ]
+        coordinates = torch.arange(shape[dim]).view(shape)
+        shard = distribute_tensor(coordinates, param.device_mesh, placements, src_data_rank=None)
+        held = shard.to_local().flatten().cpu().numpy()
+        place = np.full(shape[dim], -1)
+        place[held] = np.arange(len(held))
+        local, is_here = local * len(held) + place[wanted], is_here & (place[wanted] >= 0)
+    return np.where(is_here, local, -1)
+
+
 def has_peers() -> bool:
     """Whether there are other ranks. They may be unrelated jobs."""
     return dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
@@ -69,9 +98,11 @@ class Sharding:
             self.group = (
                 widest if widest.ndim == 1 else torch_private.flattened_mesh(widest)
             ).get_group()
-        size = dist.get_world_size(self.group)
-        shares = [self._shard_count(param) / size for param in params]
+        shares = [self.share_of(param) for param in params]
         self._shares = torch.tensor(shares, dtype=torch.float64, device="cpu")[:, None]
+
+    def share_of(self, param: Any) -> float:
+        return self._shard_count(param) / dist.get_world_size(self.group)
 
     @staticmethod
     def _shard_count(param: Any) -> int:

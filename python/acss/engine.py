@@ -11,6 +11,7 @@ from torch import Tensor
 
 from acss.parameters import Grads, Parameters
 from acss.probe.weights import SavedWeights, refuse_shared_memory
+from acss.sample import Sample
 from acss.sparse_gradients import SparseGradients
 from acss.state import State, StateStore
 from acss.stats import StatsBuffer
@@ -49,6 +50,7 @@ class Engine:
         self.parameters = Parameters(groups)
         self.saved, self._sparse = SavedWeights(len(self.parameters.tensors)), SparseGradients()
         self._element_count: int | None = None
+        self._sample: Sample | None = None
         if groups:
             self.store.keep_only(self.parameters)
 
@@ -74,6 +76,11 @@ class Engine:
             for row in rows:
                 here[row], there[row] = sparse.aligned(here[row], there[row])
         return self._plan.sums(here, there if probe_g else None)
+
+    def sample_of(self, rows: Sequence[int], device: torch.device) -> Sample:
+        if self._sample is None or self._sample.key != Sample.key_of(self.parameters, rows, device):
+            self._sample = Sample(self.parameters, rows, device)
+        return self._sample
 
     def is_zero(self, grads: Grads) -> bool:
         sums = self.sums(self.prepare(grads, will_update=False))

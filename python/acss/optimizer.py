@@ -1,5 +1,6 @@
 """The base of every optimizer: when gradients are evaluated, measured and applied."""
 
+import math
 import sys
 from collections.abc import Callable, Iterable
 from functools import cache, partial
@@ -112,7 +113,18 @@ class FusedOptimizer(torch.optim.Optimizer):
     @property
     def stats(self) -> Stats:
         """A snapshot of the last step's figures, as device tensors."""
-        return self._stepper.engine.stats.snapshot()
+        stepper, rule = self._stepper, self.step_size
+        return stepper.engine.stats.snapshot(rule.figures(stepper.memory) if rule else {})
+
+    def explain(self) -> str:
+        """The last step's rate and the reasons for it, in words. It waits for a GPU."""
+        rule, lr = self.step_size, self.stats.lr.item()
+        sentences = [
+            f"{type(rule or self).__name__}:",
+            "" if math.isnan(lr) else f"The last step ran at lr {lr:.3g}.",
+            rule.explain(self._stepper.memory, lr) if rule else "",
+        ]
+        return " ".join(filter(None, sentences))
 
     @property
     def probing(self) -> bool:
@@ -188,6 +200,7 @@ class FusedOptimizer(torch.optim.Optimizer):
             "backend": self.backend,
             "restore": self.restore,
             "_kept": kept,
+            "_clears_gradients": stepper.clears_gradients,
         }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -198,6 +211,7 @@ class FusedOptimizer(torch.optim.Optimizer):
             stepper.rule, stepper.memory, engine.stats, engine.store.hidden_steps = vars(self).pop(
                 "_kept"
             )
+            stepper.clears_gradients = vars(self).pop("_clears_gradients", stepper.rule_probes)
             for group in self.param_groups:
                 stepper.gradients.note_inherited(group["params"])
 
@@ -246,6 +260,12 @@ def recorder_of(optimizer: FusedOptimizer) -> Recorder:
     """For the integrations, which get it afresh for each micro-batch."""
     optimizer._stepper.follow(optimizer.param_groups, optimizer.state)
     return optimizer._recorder
+
+
+def tell_run_length(optimizer: Any, steps: float) -> None:
+    """For the integrations. A framework that does not know the length gives −1 or infinity."""
+    if isinstance(optimizer, FusedOptimizer) and optimizer.step_size and 1 <= steps < math.inf:
+        optimizer._stepper.rule = optimizer.step_size.for_run_of(int(steps))
 
 
 @never_compiled

@@ -64,7 +64,7 @@ class Recorder:
     def accumulate(self, closure: Closure, count: int) -> Any:
         """One of `count` micro-batches, whose backward pass has divided its loss by that."""
         stepper = self._stepper
-        outside = stepper.drop_old_gradients() if self.is_empty and stepper.rule_probes else []
+        outside = stepper.clear_for_closure() if self.is_empty else []
 
         def share_of(loss: Any) -> Any:
             return None if loss is None else loss / count

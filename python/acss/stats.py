@@ -23,6 +23,8 @@ class Stats:
     grad_change: Tensor  # ‖g − g′‖
     ratio: Tensor  # ‖g‖/‖g − g′‖, after Curvature's cap
     lr: Tensor  # the learning rate that the first group's update ran with
+    ceiling: Tensor  # the most that AutoLR would have let it be
+    trained: Tensor  # 1 if AutoLR takes the weights as trained, and 0 if as fresh
     capped: Tensor  # steps so far on which r_max was active
     skipped: Tensor  # steps so far that were skipped as non-finite
 
@@ -44,13 +46,20 @@ class StatsBuffer:
         with torch.inference_mode(False):
             self.values = torch.tensor(values, dtype=torch.float64, device=CPU)
 
-    def snapshot(self) -> Stats:
+    def snapshot(self, figures: dict[str, Any]) -> Stats:
+        """`figures` are the step-size rule's own."""
         values = self.values.clone()
+
+        def figure(name: str) -> Tensor:
+            return values.new_zeros(()) + figures.get(name, math.nan)
+
         return Stats(
             grad_norm=values[Status.GRAD_NORM],
             grad_change=values[Status.GRAD_CHANGE],
             ratio=values[Status.RATIO],
             lr=values[Status.LR],
+            ceiling=figure("ceiling"),
+            trained=figure("trained"),
             capped=values[Status.CAPPED].long(),
             skipped=values[Status.SKIPPED].long(),
         )

@@ -1,7 +1,7 @@
 """One step in progress: everything that a step-size rule may ask for."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -17,6 +17,7 @@ from acss.probe.rounding import coarsest
 from acss_kernels.launch import Launch
 from acss_kernels.layout import CPU, Action, Status, scalar_device
 from acss_kernels.native import extension
+from acss_kernels.rules import UpdateRule
 
 Memory = dict[str, Any]
 _MOST_CHECKS = 4  # each but the last needs a new excuse
@@ -57,6 +58,28 @@ class Step:
         return len(self.grads)
 
     @property
+    def gradient_count(self) -> int:
+        return len(self._parameters.having(self.grads))
+
+    @property
+    def update_rule(self) -> UpdateRule:
+        return self._engine.rule
+
+    def rows(self) -> Iterator[tuple[Tensor, Tensor | None, int]]:
+        """Each parameter, with its gradient and the index of its group."""
+        parameters = self._parameters
+        return zip(parameters.tensors, self.grads, parameters.group_of_row, strict=True)
+
+    def sample(self, rows: Sequence[int]) -> tuple[Tensor, Tensor]:
+        """The same few thousand elements of these rows' weights, and of the gradient that is being
+        descended. Every rank gets them all."""
+        parameters, sample = self._parameters, self._engine.sample_of(rows, self.device)
+        maximized = set()
+        if any(group["maximize"] for group in self.groups):
+            maximized = {r for r, (*_, g) in enumerate(self.rows()) if self.groups[g]["maximize"]}
+        return sample.of(parameters.local(parameters.tensors)), sample.of(self._g.local, maximized)
+
+    @property
     def device(self) -> torch.device:
         """Where the step's scalars live."""
         params = self._parameters.having(self.grads) or self._parameters.tensors
@@ -92,16 +115,6 @@ class Step:
     @property
     def _process_group(self) -> Any:
         return self._parameters.process_group(self._prober.journal.ddp)
-
-    def loss_if_shared(self) -> float | None:
-        """The finite loss, if there is one and every rank that may share the weights agrees."""
-        is_scalar = isinstance(self.loss, int | float) or (
-            isinstance(self.loss, Tensor) and self.loss.numel() == 1
-        )
-        # Ranks without DDP or DTensor may be averaging their gradients by hand.
-        if not is_scalar or (has_peers() and self._process_group is None):
-            return None
-        return loss if math.isfinite(loss := float(self.shared_loss(self.loss))) else None
 
     def has_zero_gradient(self) -> bool:
         return self._engine.is_zero(self.grads)

@@ -32,6 +32,8 @@ class Stepper:
         self._groups: list[dict[str, Any]] = []
         self._measurement: Measurement | None = None
         self._has_looked_for_ddp = self._has_had_gradient = False
+        # A closure that leaves out `zero_grad` must go on working after a change of rule.
+        self.clears_gradients = self._owns_gradients = False
 
     @property
     def rule_probes(self) -> bool:
@@ -54,6 +56,7 @@ class Stepper:
     def switch_to(self, rule: StepSize | None, groups: list[dict[str, Any]]) -> None:
         self.take_measurement()
         self.rule, self.memory = rule, {} if rule is None else rule.first_memory(groups)
+        self.clears_gradients |= rule is not None and (rule.probes or rule.clears_gradients)
         self.engine.saved.release()
         self.engine.stats.restart(self.engine.stats.counts())
         # The last step's gradients are old, though a rule that does not probe has not noted them.
@@ -87,10 +90,20 @@ class Stepper:
         return loss
 
     def evaluate(self, closure: Closure) -> Any:
-        """For the other rules, which treat a closure as PyTorch does."""
+        """For the other rules, which add to gradients from outside as PyTorch does."""
+        self.clear_for_closure()
         self.take_measurement()
         with torch.enable_grad():
             return self.run_looking_for_ddp(closure)
+
+    def clear_for_closure(self) -> list[int]:
+        """Returns the rows whose gradients come from outside, if the rule cannot take those."""
+        if self.rule_probes:
+            return self.drop_old_gradients()
+        if self.clears_gradients:
+            self.drop_old_gradients()
+            self._owns_gradients = True
+        return []
 
     def run_looking_for_ddp(self, closure: Closure) -> Any:
         """The loss is averaged over DDP's ranks. The first evaluation shows if there are any."""
@@ -176,6 +189,9 @@ class Stepper:
             rule.update(step, None)
         else:
             raise refusals.unmeasured_gradients(rule)
+        if self._owns_gradients:
+            self.gradients.note_used(self.engine.parameters.tensors, step.grads)
+            self._owns_gradients = False
 
     def take_measurement(self) -> Measurement | None:
         measurement, self._measurement = self._measurement, None

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from acss import refusals
 from acss.integrations.logs import figures_to_log, finds_its_own_rate
-from acss.optimizer import FusedOptimizer, recorder_of
+from acss.optimizer import FusedOptimizer, recorder_of, tell_run_length
 from acss.probe.gradients import Fingerprints
 from acss.recorder import Recorder, copy_batch
 
@@ -67,6 +67,7 @@ class ProbeCallback(*(package.Callback for package in _PACKAGES)):  # type: igno
         self._after_backward: Fingerprints | None = None
         self._ends_step = self._has_measured = False
         self._logged_step = 0
+        self._rule_with_length: object = None
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), ()  # it keeps nothing between runs
@@ -87,7 +88,7 @@ class ProbeCallback(*(package.Callback for package in _PACKAGES)):  # type: igno
             raise TypeError(
                 f"ProbeCallback needs an acss optimizer, not {type(optimizer).__name__}"
             )
-        self._logged_step = trainer.global_step
+        self._logged_step, self._rule_with_length = trainer.global_step, None
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         if stage != "fit":
@@ -127,6 +128,9 @@ class ProbeCallback(*(package.Callback for package in _PACKAGES)):  # type: igno
         if not isinstance(optimizer, FusedOptimizer) or optimizer.step_size is None:
             self._forget_micro_batches()
             return run()
+        if finds_its_own_rate(optimizer) and optimizer.step_size is not self._rule_with_length:
+            tell_run_length(optimizer, trainer.estimated_stepping_batches)
+            self._rule_with_length = optimizer.step_size
         if (
             recorder := recorder_of(optimizer)
         ) is not self._recorder and self._recorder is not None:

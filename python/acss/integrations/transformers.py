@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from acss import optimizers, refusals
 from acss.integrations.logs import figures_to_log, finds_its_own_rate
-from acss.optimizer import FusedOptimizer, StepSizeArgument, recorder_of, unwrap
+from acss.optimizer import FusedOptimizer, StepSizeArgument, recorder_of, tell_run_length, unwrap
 from acss.recorder import copy_batch
 
 _OURS = {
@@ -44,6 +44,7 @@ class ProbeMixin:
     # The Trainer's.
     optimizer: Any
     accelerator: Any
+    state: Any
     is_deepspeed_enabled: bool
 
     def __init__(self, *args: Any, step_size: StepSizeArgument = "default", **kwargs: Any) -> None:
@@ -78,6 +79,8 @@ class ProbeMixin:
         optimizer = unwrap(self.optimizer)
         if not isinstance(optimizer, FusedOptimizer) or optimizer.step_size is None:
             return run(inputs)
+
+        tell_run_length(optimizer, self.state.max_steps)
 
         def make_replay() -> Callable[[], Tensor]:
             kept = copy_batch(inputs)

@@ -1,4 +1,4 @@
-"""What a step-size rule is, and what those that find their own rate have in common."""
+"""What a step-size rule is, and what those for plain gradient descent have in common."""
 
 import math
 from typing import Any, ClassVar
@@ -17,6 +17,10 @@ class StepSize:
 
     probes: ClassVar[bool] = False
     reads_loss: ClassVar[bool] = False
+    # Whether a closure may leave out `zero_grad`, as it may with every rule that probes.
+    clears_gradients: ClassVar[bool] = False
+    # If so, only the ratios between the groups' `lr`, and the shape of their schedule, count.
+    finds_its_own_rate: ClassVar[bool] = False
 
     @property
     def probes_every_step(self) -> bool:
@@ -46,9 +50,24 @@ class StepSize:
         """Calls `step.update` once. `reading` is None if this step did not probe."""
         raise NotImplementedError
 
+    def for_run_of(self, steps: int) -> "StepSize":
+        """An integration tells the run's length. The rule returned carries on with this memory."""
+        return self
 
-class FindsItsOwnRate(StepSize):
-    """Uses only the ratios between the groups' `lr`, and the shape of their schedule."""
+    def figures(self, memory: Memory) -> dict[str, Any]:
+        """The fields of `opt.stats` that the kernels do not write."""
+        return {}
+
+    def explain(self, memory: Memory, lr: float) -> str:
+        """What `opt.explain()` adds to the figures."""
+        return ""
+
+
+class GradientDescentOnly(StepSize):
+    """For rules whose formula gives the length of a step along the gradient."""
+
+    reads_loss: ClassVar[bool] = True
+    finds_its_own_rate: ClassVar[bool] = True
 
     def add_group(self, memory: Memory, group: dict[str, Any]) -> None:
         memory.setdefault("peak_lrs", []).append(float(group["lr"]))
@@ -69,12 +88,6 @@ class FindsItsOwnRate(StepSize):
                 peaks[-1] = float(group["max_lr"])
         top = max(peaks) or 1.0
         return [peak / top for peak in peaks], [lr / top for lr in lrs]
-
-
-class GradientDescentOnly(FindsItsOwnRate):
-    """For rules whose formula holds only for a step along the gradient."""
-
-    reads_loss: ClassVar[bool] = True
 
     def check(self, update_rule: UpdateRule, group: dict[str, Any]) -> None:
         if update_rule is not SGD or group["momentum"]:
