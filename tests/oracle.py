@@ -109,6 +109,10 @@ class Oracle:
 
         grads, rule, kind = evaluate(self.weights), self.step_size, type(self.step_size).__name__
         filled = [0 * w if g is None else g for w, g in zip(self.weights, grads, strict=True)]
+        if kind == "SharpnessAware":
+            reach = rule.rho / norm(filled) if norm(filled) else 0
+            grads = evaluate([w + reach * g for w, g in zip(self.weights, filled, strict=True)])
+            filled = [0 * w if g is None else g for w, g in zip(self.weights, grads, strict=True)]
         size, rate = norm(filled), None
         clipping = min(1, clip / (size + 1e-6)) if clip else 1
         scales = [clipping] * len(grads)
@@ -172,7 +176,7 @@ class Oracle:
 
         sizes = norms(grads)
         with np.errstate(all="ignore"):
-            if self.steps % rule.probe_every == 0:
+            if rule.probe_every == "auto" or self.steps % rule.probe_every == 0:
                 triples = zip(self.weights, self.options, grads, strict=True)
                 there = evaluate([w - options["lr"] * g for w, options, g in triples])
                 changes = [g if h is None else g - h for g, h in zip(grads, there, strict=True)]

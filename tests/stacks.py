@@ -16,6 +16,9 @@ RULES = {
     "Clipped": ("AdamW", ADAMW, acss.Clipped(0.05)),
     "Polyak": ("SGD", {"lr": 0.1}, acss.Polyak(gamma=0.2)),
     "StronglyAdapted": ("SGD", {"lr": 0.1}, acss.StronglyAdapted(rtol=1e-11)),
+    "SharpnessAware": ("AdamW", ADAMW, acss.SharpnessAware(0.2)),
+    # Far above its cap, so that most steps do not probe, while the oracle's all do.
+    "Curvature-auto": ("SGD", {"lr": 1e-3, "momentum": 0.5}, acss.Curvature(probe_every="auto")),
     "AutoLR": ("AdamW", ADAMW, acss.AutoLR(steps=40)),
 }
 

@@ -34,6 +34,8 @@ def train(model, optimizer, xs):
         ("NAdam", acss.Curvature()),
         ("Adagrad", None),
         ("AMSGrad", acss.AutoLR(steps=50)),
+        ("AdamW", acss.Curvature(probe_every="auto")),
+        ("AdamW", acss.SharpnessAware()),
         ("SGD", acss.StronglyAdapted()),
         ("SGD", acss.Polyak(max_step=0.1)),
     ],

@@ -380,6 +380,8 @@ def test_a_closure_that_raises(target, error, in_probe):
         (acss.StronglyAdapted, "smoothness", "D"),
         (acss.StronglyAdapted, "rtol", 1),
         (acss.AutoLR, "steps", 0),
+        (acss.SharpnessAware, "rho", 0.0),
+        (acss.Curvature, "probe_every", "often"),
         (acss.AutoLR, "max_lr", -1.0),
         (acss.AutoLR, "weights", "old"),
     ],

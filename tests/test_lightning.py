@@ -67,7 +67,7 @@ def test_accumulation_with_dropout_and_batch_norm(rule):
     assert module.rows_seen.compute() == DATA[..., 0].numel()
 
 
-@pytest.mark.parametrize("rule", ["Curvature", "None", "AutoLR"])
+@pytest.mark.parametrize("rule", ["Curvature", "None", "AutoLR", "SharpnessAware"])
 def test_clipping(rule):
     module = Module(rule, copy.deepcopy(net := network()))
     trainer_for(gradient_clip_val=0.1, precision="64-true").fit(module, loader(DATA, 12))

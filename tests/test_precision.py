@@ -97,7 +97,11 @@ def scaled_closure(model, x, scaler):
 
 
 @pytest.mark.parametrize(
-    ("rule", "clip"), [*((rule, None) for rule in RULES), ("Curvature", 0.1), ("AutoLR", 0.1)]
+    ("rule", "clip"),
+    [
+        *((rule, None) for rule in RULES),
+        *((r, 0.1) for r in ("Curvature", "AutoLR", "SharpnessAware")),
+    ],
 )
 def test_grad_scaler(rule, clip):
     model, scaler = network(), torch.amp.GradScaler("cpu", 1024.0, growth_interval=2)

@@ -63,7 +63,7 @@ def test_accumulation_and_resuming(rule, tmp_path):
         assert trainer.model.net[1].num_batches_tracked == 3 * STEPS
 
 
-@pytest.mark.parametrize("rule", ["Curvature", "None", "AutoLR"])
+@pytest.mark.parametrize("rule", ["Curvature", "None", "AutoLR", "SharpnessAware"])
 def test_clipping(rule, tmp_path):
     trainer = trainer_for(rule, net := network(), tmp_path, max_grad_norm=0.1)
     trainer.train()

@@ -13,6 +13,7 @@ from acss.step_sizes.clipped import Clipped
 from acss.step_sizes.curvature import Curvature
 from acss.step_sizes.normalized import Normalized
 from acss.step_sizes.polyak import Polyak
+from acss.step_sizes.sharpness_aware import SharpnessAware
 from acss.step_sizes.strongly_adapted import StronglyAdapted
 
 __version__ = metadata.version("acss-kernels")
@@ -30,6 +31,7 @@ __all__ = [
     "Normalized",
     "Polyak",
     "RMSprop",
+    "SharpnessAware",
     "Stats",
     "StepSize",
     "StronglyAdapted",

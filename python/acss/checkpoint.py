@@ -48,7 +48,7 @@ def export(state_dict: dict[str, Any], groups: Groups, stepper: Stepper) -> None
             "version": FORMAT_VERSION,
             "step_size": type(stepper.rule).__name__,
             "counts": engine.stats.counts(),
-            "memory": json.dumps(stepper.memory, default=torch.Tensor.tolist),
+            "memory": json.dumps(stepper.memory, default=lambda values: values.tolist()),
         }
     # As in torch.optim, momentum whose every step was skipped does not exist yet.
     if hidden_steps := engine.store.hidden_steps:
@@ -129,7 +129,7 @@ class Loader:
         self._optimizer.state.update(self._state)
         stepper.switch_to(stepper.rule, groups)
         stepper.engine.store = self._store
-        stepper.engine.stats.restart(entry["counts"] if entry else (0, 0))
+        stepper.engine.stats.restart(*entry["counts"] if entry else ())
         if entry and entry["step_size"] == type(stepper.rule).__name__:
             stepper.memory = entry["memory"]
         mark_groups(groups, stepper.rule)
@@ -146,7 +146,8 @@ def _checked_entry(entry: Any, groups: Groups) -> dict[str, Any] | None:
         )
     try:
         memory = memory_from(entry, groups)
-        counts = tuple(map(int, entry["counts"]))
+        capped, skipped, *probes = map(int, entry["counts"])  # counted from version 3 on
+        counts = capped, skipped, sum(probes)
         return {"step_size": entry["step_size"], "counts": counts, "memory": memory}
     except (KeyError, TypeError, ValueError) as error:
         raise ValueError(f"state_dict's {KEY!r} entry is damaged: {error!r}") from error

@@ -1,7 +1,7 @@
 """Hands an optimizer's tensors to the kernels: the sums, a probe's move, and the update."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from functools import partial
 from itertools import groupby
 from typing import Any, NamedTuple
@@ -17,7 +17,7 @@ from acss.state import State, StateStore
 from acss.stats import StatsBuffer
 from acss_kernels import sparse
 from acss_kernels.launch import COLUMN_COUNT, Launch, Operands, make_group
-from acss_kernels.layout import Action, Column
+from acss_kernels.layout import NO_FORMAT, Action, Column
 from acss_kernels.native import extension
 from acss_kernels.plan import Binding, Plan
 from acss_kernels.rules import ADADELTA, SGD, UpdateRule
@@ -88,37 +88,47 @@ class Engine:
             sums = self.parameters.sharding.all_reduce(sums, per_tensor=False)
         return bool(sums[-1, 0] == 0)
 
-    def run(
-        self,
-        launch: Launch,
-        g: Gradient,
-        lrs: Rates,
-        with_rule: bool = True,
-        probe_g: Gradient | None = None,
-    ) -> Tensor | None:
-        """Moves the weights. Without the update rule, they move along the gradient."""
-        parameters, rule = self.parameters, self.rule
-        groups = []
-        for size, lr, group in zip(parameters.group_sizes, lrs, self._groups, strict=True):
-            options = rule.options(group) if with_rule else (-1.0 if group["maximize"] else 1.0,)
-            state_format = rule.state_format(options) if with_rule else -1
-            groups.append(make_group(size, lr, options, state_format))
-        columns: list[Any] = [None] * COLUMN_COUNT
-        columns[Column.PARAM], columns[Column.GRAD] = parameters.local(parameters.tensors), g.local
+    def run(self, launch: Launch, g: Gradient, lrs: Rates, probe_g: Gradient | None = None) -> None:
+        """Runs the update rule."""
+        rule, groups = self.rule, []
+        for size, lr, group in zip(self.parameters.group_sizes, lrs, self._groups, strict=True):
+            options = rule.options(group)
+            groups.append(make_group(size, lr, options, rule.state_format(options)))
+        columns = self._columns(launch, g)
         columns[Column.PROBE_GRAD] = probe_g and probe_g.local
+        self._run(launch, Operands(rule, columns, groups, g.sparse_rows), rule.keys)
+        self._sparse.note_update(self._state)
+
+    def move(
+        self, launch: Launch, g: Gradient, lrs: Rates, with_low_bits: bool = False
+    ) -> Tensor | None:
+        """Moves the weights along the gradient for a probe, or back. Returns the launch's sums."""
+        rule, groups = self.rule, []
+        for size, lr, group in zip(self.parameters.group_sizes, lrs, self._groups, strict=True):
+            state_format = rule.state_format(rule.options(group)) if with_low_bits else NO_FORMAT
+            groups.append(make_group(size, lr, (-1.0 if group["maximize"] else 1.0,), state_format))
+        operands = Operands(SGD, self._columns(launch, g), groups, g.sparse_rows)
+        return self._run(launch, operands, [Column.LOW_BITS] * with_low_bits)
+
+    def _columns(self, launch: Launch, g: Gradient) -> list[Any]:
+        columns: list[Any] = [None] * COLUMN_COUNT
+        columns[Column.PARAM] = self.parameters.local(self.parameters.tensors)
+        columns[Column.GRAD] = g.local
         if launch.from_saved or launch.action == Action.PROBE:
             columns[Column.SAVED] = self.saved.copies
-        operands = Operands(rule if with_rule else SGD, columns, groups, g.sparse_rows)
-        sums = self._bind(operands, with_rule, launch.writes(Column.SAVED)).run(launch)
-        torch.autograd.graph.increment_version(parameters.having(g.local))
-        if launch.action == Action.UPDATE:
-            self._sparse.note_update(self._state)
+        return columns
+
+    def _run(self, launch: Launch, operands: Operands, state: Collection[int]) -> Tensor | None:
+        sums = self._bind(operands, state, launch.writes(Column.SAVED)).run(launch)
+        torch.autograd.graph.increment_version(
+            self.parameters.having(operands.columns[Column.GRAD])
+        )
         return sums
 
-    def _bind(self, operands: Operands, with_state: bool, saves: bool) -> Binding:
+    def _bind(self, operands: Operands, state: Collection[int], saves: bool) -> Binding:
         """Creates whatever state is missing, and converts what no longer fits its parameter."""
-        if with_state:
-            self.store.fill(operands.columns, self._state, self.parameters)
+        if state:
+            self.store.fill(operands.columns, state, self._state, self.parameters)
         binding = self._plan.bind(operands)
         if binding.is_regular or not (
             unfit := binding.unfit_cells({Column.SAVED, *self.rule.keys})
@@ -137,7 +147,7 @@ class Engine:
             group = self._groups[self.parameters.group_of_row[row]]
             self.store.conform(self._state, self.parameters.tensors[row], group, columns)
         if work:
-            self.store.fill(operands.columns, self._state, self.parameters)
+            self.store.fill(operands.columns, state, self._state, self.parameters)
         return self._plan.bind(operands)
 
     def eps_norm(self) -> float:

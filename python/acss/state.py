@@ -1,6 +1,6 @@
 """Keeps `optimizer.state` in the form that the kernels take, whatever was done to it meanwhile."""
 
-from collections.abc import Container, Iterable
+from collections.abc import Collection, Container, Iterable
 from typing import Any
 
 import torch
@@ -18,18 +18,21 @@ State = dict[Tensor, dict[str, Any]]
 
 class StateStore:
     def __init__(self, rule: UpdateRule) -> None:
-        self.rule, self._keys = rule, list(rule.keys.values())
+        self.rule = rule
         # torch.optim.SGD has no step count. Its momentum starts with the first step, though, and
         # whether that one was skipped is known only on the device.
         self.hidden_steps: dict[Tensor, Tensor] = {}
         self._hidden_column: list[Tensor | None] | None = None
 
-    def fill(self, columns: list[Any], state: State, parameters: Parameters) -> None:
+    def fill(
+        self, columns: list[Any], wanted: Collection[int], state: State, parameters: Parameters
+    ) -> None:
         """Looks the tensors up afresh, so that edits to `state` count."""
-        found = extension.state_columns(state, parameters.tensors, self._keys)
-        for column, tensors in zip(self.rule.keys, found, strict=True):
+        keys = self.rule.keys
+        found = extension.state_columns(state, parameters.tensors, [keys[c] for c in wanted])
+        for column, tensors in zip(wanted, found, strict=True):
             columns[column] = tensors if column in COUNTERS else parameters.local(tensors)
-        if not self.hidden_steps:
+        if not self.hidden_steps or Column.STEP not in wanted:
             return
         if self._hidden_column is None:
             self._hidden_column = list(map(self.hidden_steps.get, parameters.tensors))

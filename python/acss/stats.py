@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -27,21 +27,48 @@ class Stats:
     trained: Tensor  # 1 if AutoLR takes the weights as trained, and 0 if as fresh
     capped: Tensor  # steps so far on which r_max was active
     skipped: Tensor  # steps so far that were skipped as non-finite
+    probed: Tensor  # whether the last step probed
+    probes: Tensor  # steps so far that did
+
+
+class Arriving:
+    """Numbers on their way from a GPU. Reading them waits only for the work that came before."""
+
+    def __init__(self, values: Tensor) -> None:
+        self._copy = values.to(CPU, non_blocking=True)
+        self._event = torch.cuda.current_stream(values.device).record_event()
+
+    def has_arrived(self) -> bool:
+        return self._event.query()
+
+    def tolist(self) -> list[float]:
+        self._event.synchronize()
+        return self._copy.tolist()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return list, (self.tolist(),)
 
 
 class StatsBuffer:
+    _has_probed, _probes = False, 0
+
     def __init__(self) -> None:
-        self.restart((0, 0))
+        self.restart()
         self._steps = self._stalled_reviews = 0
         self._has_warned_of_skips = False
-        self._in_flight: tuple[Tensor, Any] | None = None
+        self._in_flight: Arriving | None = None
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_in_flight": None}
 
-    def restart(self, counts: Sequence[int]) -> None:
+    def restart(self, capped: int = 0, skipped: int = 0, probes: int = 0) -> None:
+        self._has_probed, self._probes = False, probes
         values = [math.nan] * len(Status)
-        values[Status.CAPPED], values[Status.SKIPPED], values[Status.SKIP_STREAK] = *counts, 0
+        values[Status.CAPPED], values[Status.SKIPPED], values[Status.SKIP_STREAK] = (
+            capped,
+            skipped,
+            0,
+        )
         # The first step moves it to the parameters' device.
         with torch.inference_mode(False):
             self.values = torch.tensor(values, dtype=torch.float64, device=CPU)
@@ -62,11 +89,23 @@ class StatsBuffer:
             trained=figure("trained"),
             capped=values[Status.CAPPED].long(),
             skipped=values[Status.SKIPPED].long(),
+            probed=values.new_full((), self._has_probed, dtype=torch.bool),
+            probes=values.new_full((), self._probes, dtype=torch.long),
         )
 
-    def counts(self) -> tuple[int, int]:
+    def note_probing(self, has_probed: bool) -> None:
+        self._has_probed = has_probed
+        self._probes += has_probed
+
+    def norms_for_later(self) -> list[float] | Arriving:
+        """The last step's ‖g‖ and ‖g − g′‖."""
+        if self.values.is_cpu:
+            return self.values.tolist()[Status.GRAD_NORM : Status.GRAD_CHANGE + 1]
+        return Arriving(self.values[Status.GRAD_NORM : Status.GRAD_CHANGE + 1])
+
+    def counts(self) -> tuple[int, int, int]:
         values = self.values.tolist()
-        return int(values[Status.CAPPED]), int(values[Status.SKIPPED])
+        return int(values[Status.CAPPED]), int(values[Status.SKIPPED]), self._probes
 
     def review_step(self, eps_norm: Callable[[], float]) -> None:
         """Warns of a run of steps that do nothing. `eps_norm` is that of a gradient of all eps."""
@@ -77,12 +116,11 @@ class StatsBuffer:
         self._steps += 1
         if self._steps % _PATIENCE or torch.cuda.is_current_stream_capturing():
             return
-        if self._in_flight is not None and self._in_flight[1].query():
-            self._review(self._in_flight[0].tolist(), eps_norm)
+        if self._in_flight is not None and self._in_flight.has_arrived():
+            self._review(self._in_flight.tolist(), eps_norm)
             self._in_flight = None
         if self._in_flight is None:
-            copy = self.values.to(CPU, non_blocking=True)
-            self._in_flight = copy, torch.cuda.current_stream(self.values.device).record_event()
+            self._in_flight = Arriving(self.values)
 
     def _review(self, values: list[float], eps_norm: Callable[[], float]) -> None:
         streak = values[Status.SKIP_STREAK]

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from operator import is_
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from torch import Tensor
 from acss import refusals
 from acss.distributed import has_peers, is_dtensor, reduce_over
 from acss.engine import Engine, Gradient, Rates
+from acss.parameters import Grads
 from acss.probe.gradients import memory_of
 from acss.probe.prober import Prober
 from acss.probe.rounding import coarsest
@@ -20,6 +22,7 @@ from acss_kernels.native import extension
 from acss_kernels.rules import UpdateRule
 
 Memory = dict[str, Any]
+_GPU_LAG = 8
 _MOST_CHECKS = 4  # each but the last needs a new excuse
 
 
@@ -44,6 +47,7 @@ class Step:
         self.has_probed = self._is_displaced = False
         self.last_sums: Tensor | None = None
         self._probe_g: Gradient | None = None
+        self._probe_grads: Grads = []
         self._unscale: Tensor | None = None
         self._overflow: Tensor | None = None
         if scaler is not None and scaler.is_enabled():
@@ -145,22 +149,24 @@ class Step:
         self._overflow = None
 
     def probe(
-        self,
-        lrs: Rates | None = None,
-        grad_scale: float = 1.0,
-        along_update: bool = False,
-        probe_length: Tensor | None = None,
+        self, lrs: Rates | None = None, probe_length: Tensor | None = None, normalize: bool = False
     ) -> Any:
-        """Evaluates g′ at w − lr·g, or where the update rule would go. Returns the loss there."""
-        prober, self._probe_g, self.has_probed = self._prober, None, True
+        """Evaluates g′ at w − lr·g, or with `normalize` at w − lr·g/‖g‖. Returns the loss there."""
+        prober, self.has_probed = self._prober, True
+        self._probe_g, self._probe_grads = None, []
         if prober.needs_check and not self._is_displaced:
             self._check_that_it_repeats()
         launch = Launch(Action.PROBE, self._is_displaced, grad_scale=self._unscale)
         launch.probe_length = probe_length
-        if grad_scale != 1:
-            unscale = 1 if self._unscale is None else self._unscale
-            launch.grad_scale = torch.tensor(grad_scale, dtype=torch.float64) * unscale
-        self._engine.run(launch, self._g, lrs or self.lrs, with_rule=along_update)
+        if normalize:
+            launch.r_max, launch.normalize = 1.0, True
+            if self._parameters.is_sharded or self._g.sparse_rows or self._unscale is not None:
+                launch.sums = self.sums()
+            launch.reduces = launch.sums is None
+        # Such a move is far below a 16-bit weight's resolution. Added to the low bits, it still
+        # carries the right share of the weights over to their next value.
+        sums = self._engine.move(launch, self._g, lrs or self.lrs, with_low_bits=normalize)
+        self.last_sums = sums if normalize else self.last_sums
         self._is_displaced = True
         replay = prober.replay(moved := self._parameters.having(self.grads))
         is_suspect = bool(moved) and not self._parameters.having(replay.grads)
@@ -170,9 +176,23 @@ class Step:
                 self._record_again()
             else:
                 self._check_that_it_repeats()
-            return self.probe(lrs, grad_scale, along_update, probe_length)
+            return self.probe(lrs, probe_length, normalize)
+        self._probe_grads = replay.grads
         self._probe_g = self._engine.prepare(replay.grads, will_update=False)
         return replay.loss
+
+    def adopt_probe_gradient(self) -> None:
+        """Makes the last probe's g′ the step's gradient, in `.grad` too."""
+        parameters, found, probe_g = self._parameters, self._probe_grads, self._probe_g
+        assert probe_g is not None
+        # The update brings back only the weights that it writes.
+        moved, updated = parameters.having(self.grads), parameters.having(found)
+        is_alike = len(moved) == len(updated) and all(map(is_, moved, updated))
+        if self._g.sparse_rows or probe_g.sparse_rows or not is_alike:
+            self._restore()
+        self._prober.replace_gradients(found)
+        self._probe_g, self._probe_grads = None, []
+        self._read_gradient()
 
     def _record_again(self) -> None:
         self._prober.record_again()
@@ -246,6 +266,15 @@ class Step:
         """The plain update rule: as in torch.optim, nothing looks at the gradient first."""
         self._engine.run(Launch(status=self._engine.stats.values), self._g, self.lrs)
 
+    @property
+    def lag(self) -> int:
+        """How many steps later `figures_for_later` may be read without holding up a GPU."""
+        return 0 if self._engine.stats.values.is_cpu else _GPU_LAG
+
+    def figures_for_later(self) -> Any:
+        """The update's ‖g‖ and ‖g − g′‖, as a list or as something with `tolist()`."""
+        return self._engine.stats.norms_for_later()
+
     def was_taken(self) -> bool:
         """Whether the update was not skipped. It waits for the device."""
         return self._engine.stats.values.tolist()[Status.SKIP_STREAK] == 0
@@ -259,7 +288,7 @@ class Step:
     def _restore(self) -> None:
         if self._is_displaced:
             launch = Launch(Action.RESTORE, from_saved=True)
-            self._engine.run(launch, self._g, [0.0] * len(self.lrs), with_rule=False)
+            self._engine.move(launch, self._g, [0.0] * len(self.lrs))
             self._is_displaced = False
 
     def _report_overflow(self, overflow: Tensor) -> None:

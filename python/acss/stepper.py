@@ -58,7 +58,7 @@ class Stepper:
         self.rule, self.memory = rule, {} if rule is None else rule.first_memory(groups)
         self.clears_gradients |= rule is not None and (rule.probes or rule.clears_gradients)
         self.engine.saved.release()
-        self.engine.stats.restart(self.engine.stats.counts())
+        self.engine.stats.restart(*self.engine.stats.counts())
         # The last step's gradients are old, though a rule that does not probe has not noted them.
         self.gradients.note_inherited(param for group in groups for param in group["params"])
 
@@ -125,8 +125,11 @@ class Stepper:
         """Returns whether this step probes. If so, the prober must be closed afterwards."""
         if self.prober.is_replaying:
             raise RuntimeError("the closure must not call step() or acss.measure()")
-        parameters = self.engine.parameters
-        if self.rule is None or not self.rule.is_due(self.memory, len(parameters.tensors)):
+        parameters, rule = self.engine.parameters, self.rule
+        if rule is None or not (
+            rule.is_due(self.memory, len(parameters.tensors))
+            or rule.is_brought_forward(self.memory, self._groups)
+        ):
             return False
         if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
             raise RuntimeError("a probing step cannot be captured; torch.ops.acss can")
@@ -163,7 +166,8 @@ class Stepper:
                     rule.update(step, reading)
             finally:
                 step.finish()
-            if probes and not rule.probes_every_step:
+            self.engine.stats.note_probing(step.has_probed)
+            if probes and not rule.probes_every_step(self.memory):
                 self.engine.saved.release()
             if then_update:
                 self.gradients.note_used(params, step.grads)

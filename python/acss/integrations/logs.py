@@ -3,17 +3,12 @@
 from torch import Tensor
 
 from acss.optimizer import FusedOptimizer
-from acss.step_sizes.auto_lr import AutoLR
 
 
 def figures_to_log(optimizer: FusedOptimizer) -> dict[str, Tensor]:
     stats, rule = optimizer.stats, optimizer.step_size
-    figures = {"acss/lr": stats.lr}
-    if isinstance(rule, AutoLR):
-        figures["acss/ceiling"] = stats.ceiling
-    elif rule and rule.probes:
-        figures["acss/ratio"] = stats.ratio
-    return figures
+    names = ("lr", *(rule.logged if rule else ()))
+    return {f"acss/{name}": getattr(stats, name).double() for name in names}
 
 
 def finds_its_own_rate(optimizer: object) -> bool:

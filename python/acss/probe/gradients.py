@@ -94,6 +94,18 @@ class Gradients:
         else:
             param.grad = None
 
+    @torch.no_grad()
+    def replace(self, parameters: Parameters, grads: Grads) -> None:
+        """A `.grad` that may be a view of somebody's buffer stays that view."""
+        if self.are_overwritten:
+            grads = list(grads)
+            for row, (old, new) in enumerate(zip(parameters.grads(), grads, strict=True)):
+                if old is None or old.is_sparse or 0 in memory_of([old])[0].stride():
+                    continue
+                if new is not None or row in self._bound_rows:
+                    grads[row] = old.zero_() if new is None else old.copy_(new)
+        parameters.set_grads(grads)
+
     def drop_old(
         self, parameters: Parameters, was_converted: Callable[[int, Tensor], bool]
     ) -> list[int]:

@@ -165,6 +165,9 @@ class Prober:
         """Evaluates at the weights as they now are, and then puts everything else back."""
         return self._evaluate_and_undo(partial(self._observer.run_again, self._run_passes), moved)
 
+    def replace_gradients(self, grads: Grads) -> None:
+        self._gradients.replace(self.journal.parameters, grads)
+
     def largest_norm_in_backward(self) -> float:
         """Replays at the unmoved weights, to see how large the terms of the gradient are."""
         if not self._can_run_eagerly:

@@ -42,6 +42,7 @@ class AutoLR(StepSize):
     weights: Literal["fresh", "trained"] | None = None
     _is_told_length: bool = field(default=False, init=False, repr=False, compare=False)
     clears_gradients: ClassVar[bool] = True
+    logged: ClassVar[tuple[str, ...]] = ("ceiling",)
     finds_its_own_rate: ClassVar[bool] = True
 
     def __post_init__(self) -> None:

@@ -21,9 +21,9 @@ class StepSize:
     clears_gradients: ClassVar[bool] = False
     # If so, only the ratios between the groups' `lr`, and the shape of their schedule, count.
     finds_its_own_rate: ClassVar[bool] = False
+    logged: ClassVar[tuple[str, ...]] = ()  # the fields of `opt.stats` that integrations log
 
-    @property
-    def probes_every_step(self) -> bool:
+    def probes_every_step(self, memory: Memory) -> bool:
         """If so, the memory for the copy of the weights is kept between steps."""
         return getattr(self, "probe_every", 1) == 1
 
@@ -42,6 +42,10 @@ class StepSize:
     def is_due(self, memory: Memory, tensor_count: int) -> bool:
         """Whether the coming step probes."""
         return self.probes
+
+    def is_brought_forward(self, memory: Memory, groups: list[dict[str, Any]]) -> bool:
+        """Whether the coming step probes although `is_due` said no."""
+        return False
 
     def measure(self, step: Step) -> Any:
         """Probes. The result is passed to `update`."""

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from acss.step import Step
+from acss.step_sizes import probe_timing
 from acss.step_sizes.base import Memory, StepSize, require_count, require_positive
 from acss.step_sizes.resolution import VISIBLE_CHANGE, resolved_probe
 
@@ -21,20 +22,23 @@ class Curvature(StepSize):
 
     Args:
         r_max: the cap on the ratio.
-        probe_every: steps per probe. In between, the curvature 1/(lr·r) is held.
+        probe_every: steps per probe. In between, the curvature 1/(lr·r) is held. With "auto", every
+            step probes while the ratio is near the cap, and ever fewer while it is far above.
         normalize: whether the gradient is also divided by ‖g‖.
         scope: "global" for one ratio over all parameters, "tensor" for one each.
     """
 
     r_max: float = 10.0
-    probe_every: int = 1
+    probe_every: int | Literal["auto"] = 1
     normalize: bool = True
     scope: Literal["global", "tensor"] = "global"
     probes: ClassVar[bool] = True
+    logged: ClassVar[tuple[str, ...]] = ("ratio", "probes")
 
     def __post_init__(self) -> None:
         require_positive("r_max", self.r_max, may_be_infinite=True)
-        require_count("probe_every", self.probe_every)
+        if self.probe_every != "auto":
+            require_count('probe_every, unless it is "auto",', self.probe_every)
         if self.scope not in ("global", "tensor"):
             raise ValueError(f"scope must be 'global' or 'tensor', not {self.scope!r}")
 
@@ -44,7 +48,16 @@ class Curvature(StepSize):
 
     def is_due(self, memory: Memory, tensor_count: int) -> bool:
         is_held = len(memory.get("curvature", ())) == self._rows(tensor_count)
-        return not is_held or memory.get("age", math.inf) >= self.probe_every
+        return not is_held or memory.get("age", math.inf) >= self._gap(memory)
+
+    def is_brought_forward(self, memory: Memory, groups: list[dict[str, Any]]) -> bool:
+        return self.probe_every == "auto" and probe_timing.is_brought_forward(memory, groups)
+
+    def probes_every_step(self, memory: Memory) -> bool:
+        return self._gap(memory) == 1
+
+    def _gap(self, memory: Memory) -> int:
+        return memory.get("gap", 1) if self.probe_every == "auto" else self.probe_every
 
     def _rows(self, tensor_count: int) -> int:
         return tensor_count + 1 if self.scope == "tensor" else 1
@@ -63,7 +76,7 @@ class Curvature(StepSize):
 
     def update(self, step: Step, reading: _Reading | None) -> None:
         measured, stretching = reading or (None, {})
-        holds = self.probe_every > 1
+        holds = self.probe_every != 1
         curvature = self._held_curvature(step) if holds or reading is None else None
         step.update(
             r_max=self.r_max,
@@ -84,6 +97,10 @@ class Curvature(StepSize):
         # After a probe that failed, or met a zero gradient, the next step probes again.
         elif step.was_taken() and math.isfinite(curvature[-1]):
             memory.update(curvature=curvature, age=1)
+            if self.probe_every == "auto":
+                probe_timing.note_probe(memory, step, self.r_max, curvature)
+        if self.probe_every == "auto":
+            probe_timing.note_step(memory, step)
 
     def _held_curvature(self, step: Step) -> Tensor:
         """NaN where none is known, which gives `r_max`."""

@@ -41,7 +41,7 @@ def advance(memory: Memory, step: Step, weight: Scalar, gradient_scale: Scalar) 
     pull = g if memory["pull"] is None else _like(g, memory["pull"]) + g
     travelled = (start - w).nan_to_num_(0, 0, 0)
     progress = memory["progress"] + scalar(g.dot(travelled))
-    # SGD moves a few steep elements far more than the rest, which the L1 norm would take as typical.
+    # SGD moves a few steep elements far more than the rest, and the L1 norm would follow those.
     root_count = math.sqrt(len(pull))
     length = scalar(pull.abs().sum() if step.update_rule.is_adaptive else pull.norm() * root_count)
     # With few elements the pull can cancel by chance, so the way that they have come is a bound.

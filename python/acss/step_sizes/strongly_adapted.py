@@ -34,6 +34,7 @@ class StronglyAdapted(GradientDescentOnly):
     smoothness: Literal["pointwise", "pathwise", "exact"] = "pointwise"
     rtol: float = 1e-2
     probes: ClassVar[bool] = True
+    logged: ClassVar[tuple[str, ...]] = ("ratio",)
 
     def __post_init__(self) -> None:
         if self.smoothness not in ("pointwise", "pathwise", "exact"):
