@@ -15,7 +15,7 @@ from benchmarks.convergence.tasks import HELD_OUT, TASKS, TUNING
 from benchmarks.results import Results, markdown_table
 
 # Of the grid's rates, this one has the lowest median gap on the tuning tasks.
-BEST_SINGLE_LR = grid_lr(-6)
+BEST_SINGLE_LR = grid_lr(-7)
 # Each column's method, and the one whose tuned loss it is set against.
 COLUMNS = {
     "AutoLR(steps=N)": (methods.adamw_auto, methods.adamw, {}),

@@ -16,7 +16,7 @@ from acss.step_sizes.survey import Finding, Survey, examine, summarize
 _REACH = 3.3  # as a random walk, a whole run would move the weights by this many times their size
 _SHORTEST_RUN = 64  # steps at the peak rate that even the shortest run counts as
 _STURDY_ELEMENTS = 50_000  # a trained model of k times as many gets 1/k of the ceiling,
-_MOST_DELICATE = 100  # down to a hundredth
+_MOST_DELICATE = 100  # down to a hundredth, except under SGD
 _BRAKE = 3.0  # the pace is at most this many times the distance estimate,
 _FLOOR = 1 / 8  # unless that is below this share of a fresh model's ceiling
 # SGD's whole step follows the steepest directions. So it stays further below the ceiling, and the
@@ -93,7 +93,8 @@ class AutoLR(StepSize):
         length = max(memory["elapsed"], (self.steps or 0) / 3, _SHORTEST_RUN)
         reach, size = _REACH / math.sqrt(length), survey.size * survey.nonzero_share**2
         if self._takes_as_trained(survey):
-            size /= min(max(survey.elements / _STURDY_ELEMENTS, 1), _MOST_DELICATE)
+            delicacy = max(survey.elements / _STURDY_ELEMENTS, 1)
+            size /= min(delicacy, _MOST_DELICATE) if is_adaptive else delicacy
         else:  # weights that start far too small, or at zero, show their size by travelling
             size = larger(size, 2 * memory["distance"])
         ceiling = reach * size
