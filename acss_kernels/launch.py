@@ -16,6 +16,7 @@ _ARGUMENT_NAMES = {
     Column.GRAD: "grads",
     Column.PROBE_GRAD: "probe_grads",
     Column.SAVED: "saved",
+    Column.SCALES: "state (scales)",
     Column.STEP: "state (step)",
     Column.MU_PRODUCT: "state (mu_product)",
 }

@@ -34,6 +34,7 @@ GRADIENTS = (Column.GRAD, Column.PROBE_GRAD)
 DTYPES: list[torch.dtype] = [getattr(torch, each.name.lower()) for each in Format]
 HALF_DTYPES = (torch.bfloat16, torch.float16)
 NO_FORMAT = -1
+AS_GIVEN, WIDE = extension.STATE_AS_GIVEN, extension.WIDE_STATE  # csrc/python/table.h explains
 CPU = torch.device("cpu")
 
 
@@ -45,6 +46,8 @@ def format_of(dtype: torch.dtype | None) -> int:
 
 def storage_for(weight: torch.dtype, grad: torch.dtype | None, state_format: int) -> int:
     """An index into csrc/codecs.h's storages, or -1 for weights that none of them can hold."""
+    if weight.is_complex and state_format in (Format.BFLOAT16, Format.INT8):
+        state_format = Format.FLOAT32
     storage = extension.storage_for(format_of(weight), format_of(grad), state_format)
     if storage < 0:  # the gradient will be converted
         return extension.storage_for(format_of(weight), format_of(weight), state_format)

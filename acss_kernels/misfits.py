@@ -41,6 +41,8 @@ def explain(operands: Operands, misfit: Misfit) -> Exception:
             "complex64 or complex128"
         )
     shape = tuple(tensor.shape)
+    if column == Column.SCALES:
+        return ValueError(f"{name}, of shape {shape}, does not fit {lead_name}")
     if column in COUNTERS:
         return ValueError(f"{name} must have one element, not shape {shape}")
     return ValueError(f"{name} has shape {shape}, but {lead_name} has shape {tuple(lead.shape)}")

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from acss_kernels.launch import COLUMN_COUNT, Launch, Operands, argument_name, make_group
-from acss_kernels.layout import Action, Column, scalar_device
+from acss_kernels.layout import AS_GIVEN, WIDE, Action, Column, Format, scalar_device
 from acss_kernels.misfits import freed_error
 from acss_kernels.native import extension
 from acss_kernels.plan import Plan
@@ -76,10 +76,16 @@ def _operands(
     if len(options) != len(rule.option_names) or not all(map(math.isfinite, options)):
         raise ValueError(f"options must come from acss_kernels.rule_options({name!r}, ...)")
     columns, count = _columns(lists), len(lists[Column.PARAM])
-    group = make_group(count, _checked("lr", lr), tuple(options), rule.state_format(tuple(options)))
+    is_centered = dict(zip(rule.option_names, options, strict=True)).get("centered")
+    group = make_group(count, _checked("lr", lr), tuple(options), AS_GIVEN)
+    if is_centered:
+        is_narrowed = len(state) > count and state[count].dtype == torch.float32
+        group = group._replace(state_format=Format.FLOAT32 if is_narrowed else WIDE)
     state_columns = group.state_columns(rule, storage=0)
     if len(state) == count * (len(state_columns) + 1):
         state_columns.append(Column.LOW_BITS)
+    elif len(state) == count * (len(state_columns) + 2):  # with 8 bits
+        state_columns += [Column.SCALES if state_columns else Column.STEP, Column.LOW_BITS]
     if len(state) != count * len(state_columns):
         raise ValueError(
             f"state has {len(state)} tensors, but these options need {len(state_columns)} for each "

@@ -7,11 +7,16 @@ from typing import Any
 
 import torch
 
-from acss_kernels.layout import NO_FORMAT, SLOTS, Column, Format, field_names
+from acss_kernels.layout import NO_FORMAT, SLOTS, WIDE, Column, Format, field_names
 from acss_kernels.native import extension
 
 Settings = Mapping[str, Any]  # a parameter group, or a constructor's keyword arguments
 _COMMON_OPTIONS = ("sign", "weight_decay", "decoupled_decay")
+_STATE_FORMATS = {
+    torch.float32: Format.FLOAT32,
+    torch.bfloat16: Format.BFLOAT16,
+    torch.int8: Format.INT8,
+}
 
 
 @dataclass(frozen=True)
@@ -40,7 +45,20 @@ class UpdateRule:
         """The state key of each column that the rule may use."""
         product = {Column.MU_PRODUCT: "mu_product"} if self.name == "nadam" else {}
         slots = dict(zip(SLOTS, self.state_keys, strict=False))
-        return {Column.STEP: "step", **product, **slots, Column.LOW_BITS: "low_bits"}
+        return {
+            Column.STEP: "step",
+            **product,
+            **slots,
+            Column.SCALES: "scales",
+            Column.LOW_BITS: "low_bits",
+        }
+
+    @cached_property
+    def coded_keys(self) -> dict[int, str]:
+        """8-bit tensors have keys of their own, so that no other loader takes them for values."""
+        slots = SLOTS[: extension.CODED_SLOTS]
+        codes = {slot: f"{key}_codes" for slot, key in zip(slots, self.state_keys, strict=False)}
+        return codes | {Column.LOW_BITS: "low_byte"}
 
     def options(self, settings: Settings) -> tuple[float, ...]:
         sign, decay = -1.0 if settings["maximize"] else 1.0, settings["weight_decay"]
@@ -48,10 +66,30 @@ class UpdateRule:
             return (sign, 0.0, decay, *self.read_options(settings))
         return (sign, decay, 0.0, *self.read_options(settings))
 
-    def state_format(self, options: tuple[float, ...]) -> int:
-        """A centered variance is the difference of two averages, which 16 bits would wipe out."""
-        is_centered = self.name == "rmsprop" and options[self.option_names.index("centered")]
-        return Format.FLOAT32 if is_centered else NO_FORMAT
+    def state_format(self, settings: Settings) -> int:
+        """What the group's `state_dtype` asks for. It raises if that cannot be accurate."""
+        dtype, is_centered = settings.get("state_dtype"), settings.get("centered")
+        if dtype is None:
+            return WIDE if is_centered else NO_FORMAT
+        if not isinstance(dtype, torch.dtype) or dtype not in _STATE_FORMATS:
+            raise ValueError(
+                "state_dtype must be None, torch.float32, torch.bfloat16 or torch.int8, "
+                f"not {dtype!r}"
+            )
+        if is_centered and dtype != torch.float32:
+            raise ValueError(
+                f"centered=True cannot have state_dtype={dtype}: its variance is the difference of "
+                "two averages, which rounding would wipe out"
+            )
+        if settings.get("amsgrad") and dtype == torch.int8:
+            raise ValueError(
+                "amsgrad=True cannot have state_dtype=torch.int8: its maximum would keep the "
+                "highest rounding error, and shorten every step. torch.bfloat16 works"
+            )
+        return _STATE_FORMATS[dtype]
+
+    def is_square(self, column: int) -> bool:
+        return bool(extension.SQUARES[self.index] >> SLOTS.index(column) & 1)
 
     def initial_value(self, column: int, settings: Settings) -> float:
         if self.keys[column] == "sum":
@@ -60,7 +98,8 @@ class UpdateRule:
 
     def completed(self, settings: Settings) -> Settings:
         """The namesake fills in its defaults, and refuses what it would refuse."""
-        return self.namesake([torch.zeros(0)], **settings).defaults
+        own = {key: value for key, value in settings.items() if key != "state_dtype"}
+        return {**settings, **self.namesake([torch.zeros(0)], **own).defaults}
 
 
 def _sgd_speed(s: Settings, g: Any, step: int) -> Any:

@@ -33,7 +33,9 @@ def gather_sparse_rows(operands: Operands, rows: Sequence[int]) -> list[Copy]:
         grad, shape = operands.columns[Column.GRAD][row], operands.columns[Column.PARAM][row].shape
         for column, entries in enumerate(operands.columns):
             entry = None if entries is None else entries[row]
-            if isinstance(entry, Tensor) and entry.shape == shape and not entry.is_sparse:
+            if not isinstance(entry, Tensor) or entry.is_sparse:
+                continue
+            if entry.shape == shape or (column == Column.SCALES and entry.shape[:1] == shape[:1]):
                 entries[row] = entry.detach().index_select(0, grad.index.to(entry.device))
                 copies.append(Copy(row, column, entry, entries[row], grad.index))
         operands.columns[Column.GRAD][row] = grad.values

@@ -3,8 +3,9 @@
 #pragma once
 
 #include <limits>
+#include <type_traits>
 
-#include "lanes.h"
+#include "blocks.h"
 
 namespace acss {
 
@@ -22,7 +23,11 @@ struct FullWidth {
 using Float32 = FullWidth<float, kFloat32>;
 using Float64 = FullWidth<double, kFloat64>;
 
-// A 16-bit weight and its 16 low bits make a float32, so that small updates add up.
+// The rules see float32. The loops decode and encode whole blocks around them, with blocks.h.
+using Int8 = FullWidth<float, kInt8>;
+
+// A 16-bit weight and its 16 low bits make a float32, so that small updates add up. The low bits
+// are passed in 32-bit words, sign-extended on the way in.
 struct HalfWidth {
   using Raw = uint16_t;
   using Real = float;
@@ -39,14 +44,20 @@ struct Bfloat16 : HalfWidth {
   }
   // Ties round away from zero, which keeps the remainder within an int16.
   ACSS_LANEWISE auto narrow(V x) { return dithered(x, 0x8000); }
-  ACSS_LANEWISE auto join(V raw, V low) {
+  template <class Raws, class Bits>
+  static ACSS_INLINE auto join(Raws raw, Bits low) {
     const auto high = bits_of(widen(raw));
     // Low bits that outlived an edit of the weight must not borrow from a zero or an infinity.
-    return float_of((high << 1) - 1 < 0xfeffffffu ? high + sign_extend(low) : high);
+    return float_of((high << 1) - 1 < 0xfeffffffu ? high + low : high);
   }
   template <class V, class Raws>
-  static ACSS_INLINE Raws low_bits(V x, Raws) {
-    return truncate(bits_of(x));
+  static ACSS_INLINE auto low_bits(V x, Raws) {
+    return bits_of(x);
+  }
+  // With 8-bit state the low bits take one byte, so a weight is first dithered to what that holds.
+  static constexpr int kDroppedBits = 8;
+  ACSS_LANEWISE V coarsened(V x, uint32_t dither) {
+    return x == x ? float_of((bits_of(x) + (dither >> 8)) & ~0xffu) : x;
   }
 };
 
@@ -56,16 +67,26 @@ struct Float16 : HalfWidth {
   ACSS_LANEWISE auto widen(V raw) { return half_to_float(raw); }
   ACSS_LANEWISE auto narrow(V x) { return float_to_half(x); }
   // The low bits count float32 steps away from zero, or steps of 2^-37 below the normal range.
-  ACSS_LANEWISE auto join(V raw, V low) {
+  template <class Raws, class Bits>
+  static ACSS_INLINE auto join(Raws raw, Bits low) {
     const auto high = widen(raw), size = magnitude(high);
-    const auto normal = size < 0x1p16f ? float_of(bits_of(high) + sign_extend(low)) : high;
-    return size < 0x1p-14f ? high + int_to_float(sign_extend(low)) * 0x1p-37f : normal;
+    const auto normal = size < 0x1p16f ? float_of(bits_of(high) + low) : high;
+    return size < 0x1p-14f ? high + int_to_float(low) * 0x1p-37f : normal;
   }
   template <class V, class Raws>
-  static ACSS_INLINE Raws low_bits(V x, Raws raw) {
+  static ACSS_INLINE auto low_bits(V x, Raws raw) {
     const V high = widen(raw), size = magnitude(high);
     const auto fixed_point = float_to_int(size < 0x1p-14f ? (x - high) * 0x1p37f : V{});
-    return truncate(size < 0x1p-14f ? fixed_point : bits_of(x) - bits_of(high));
+    return size < 0x1p-14f ? fixed_point : bits_of(x) - bits_of(high);
+  }
+  static constexpr int kDroppedBits = 6;
+  ACSS_LANEWISE V coarsened(V x, uint32_t dither) {
+    const V size = magnitude(x);
+    const auto steps =
+        size < 0x1p-14f ? float_to_int((size < 0x1p-14f ? size : V{}) * 0x1p37f) : bits_of(size);
+    const auto rounded = (steps + (dither >> 10)) & ~0x3fu;
+    const auto result = size < 0x1p-14f ? bits_of(int_to_float(rounded) * 0x1p-37f) : rounded;
+    return x == x ? float_of(result | (bits_of(x) & 0x80000000u)) : x;
   }
 };
 
@@ -76,6 +97,9 @@ struct Storage {
   using Grad = GradCodec;
   using State = StateCodec;
   using Real = typename Weight::Real;
+  static constexpr bool kIsCoded = State::kFormat == kInt8;
+  static constexpr bool kHasLowByte = kIsCoded && Weight::kHasLowBits;
+  using LowRaw = std::conditional_t<kHasLowByte, uint8_t, uint16_t>;
 };
 
 // A weight and a gradient get the first state that is listed for them, unless their group asks for
@@ -87,13 +111,26 @@ using AllStorages = TypeList<Storage<Float32, Float32, Float32>,     //
                              Storage<Bfloat16, Float32, Float32>,    //
                              Storage<Float16, Float16, Bfloat16>,    //
                              Storage<Float16, Float16, Float32>,     //
-                             Storage<Float16, Float32, Float32>>;
+                             Storage<Float16, Float32, Float32>,     //
+                             Storage<Float32, Float32, Bfloat16>,    //
+                             Storage<Float64, Float64, Float32>,     //
+                             Storage<Float64, Float64, Bfloat16>,    //
+                             Storage<Bfloat16, Float32, Bfloat16>,   //
+                             Storage<Float16, Float32, Bfloat16>,    //
+                             Storage<Float32, Float32, Int8>,        //
+                             Storage<Float64, Float64, Int8>,        //
+                             Storage<Bfloat16, Bfloat16, Int8>,      //
+                             Storage<Bfloat16, Float32, Int8>,       //
+                             Storage<Float16, Float16, Int8>,        //
+                             Storage<Float16, Float32, Int8>>;
 
 // In the order of Format.
 using GradCodecs = TypeList<Float32, Float64, Bfloat16, Float16>;
 
 struct Formats {
   Format weight, grad, state;
+
+  ACSS_INLINE bool is_dithered() const { return state == kBfloat16 || state == kInt8; }
 };
 
 ACSS_INLINE Formats formats_of(int64_t storage_index) {

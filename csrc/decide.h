@@ -121,7 +121,7 @@ ACSS_INLINE void scale_row(const Launch& launch, const Decision& decision, const
 // The counters to keep after a step. A float32 count stops at 2^24, as torch.optim's does, and
 // the dither would stop with it. So a row with dithered state goes back by the dither's period.
 ACSS_INLINE Counters wrapped(const Row& row, Counters counters) {
-  if (counters.step > 0x1p24 && formats_of(row.storage).state == kBfloat16) counters.step -= 0x1p16;
+  if (counters.step > 0x1p24 && formats_of(row.storage).is_dithered()) counters.step -= 0x1p16;
   return counters;
 }
 

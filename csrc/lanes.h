@@ -41,11 +41,18 @@ ACSS_INLINE uint32_t bits_of(float x) { return bit_cast<uint32_t>(x); }
 ACSS_INLINE float float_of(uint32_t bits) { return bit_cast<float>(bits); }
 ACSS_INLINE uint32_t zero_extend(uint16_t x) { return x; }
 ACSS_INLINE uint32_t sign_extend(uint16_t x) { return uint32_t(int16_t(x)); }
+ACSS_INLINE uint32_t sign_extend(uint8_t x) { return uint32_t(int8_t(x)); }
+ACSS_INLINE uint8_t to_bytes(uint32_t x) { return uint8_t(x); }
 ACSS_INLINE uint16_t truncate(uint32_t x) { return uint16_t(x); }
 ACSS_INLINE float int_to_float(uint32_t x) { return float(int32_t(x)); }
 ACSS_INLINE uint32_t float_to_int(float x) { return uint32_t(int32_t(x)); }
 ACSS_INLINE float root(float x) { return sqrtf(x); }
 ACSS_INLINE double root(double x) { return sqrt(x); }
+
+// In the precision of the second argument.
+ACSS_LANEWISE V converted(V x, V) { return x; }
+ACSS_INLINE double converted(float x, double) { return x; }
+ACSS_INLINE float converted(double x, float) { return float(x); }
 
 ACSS_LANEWISE auto is_finite(V x) { return x - x == 0; }
 ACSS_INLINE float magnitude(float x) { return fabsf(x); }

@@ -22,11 +22,11 @@
 
 namespace acss {
 
-// A row's operands. kSaved is the copy of the weights that a probe takes. kStep and kMuProduct
-// (NAdam's) hold one number each.
-ACSS_ENUM(Column, kParam, kGrad, kProbeGrad, kSaved, kLowBits, kState0, kState1, kState2, kStep,
-          kMuProduct);
-ACSS_ENUM(Format, kFloat32, kFloat64, kBfloat16, kFloat16, kInt16);
+// A row's operands. kSaved is the copy of the weights that a probe takes. kScales has the grids of
+// 8-bit state. kStep and kMuProduct (NAdam's) hold one number each.
+ACSS_ENUM(Column, kParam, kGrad, kProbeGrad, kSaved, kLowBits, kState0, kState1, kState2, kScales,
+          kStep, kMuProduct);
+ACSS_ENUM(Format, kFloat32, kFloat64, kBfloat16, kFloat16, kInt16, kInt8);
 // kProbe moves the weights as kUpdate would, but saves them first and leaves the state alone.
 // kRestore brings the saved weights back.
 ACSS_ENUM(Action, kUpdate, kProbe, kRestore);
@@ -46,6 +46,7 @@ struct Row {
   int64_t index;    // the position in the caller's lists, since a GPU's rows are sorted
   int64_t storage;  // an index into AllStorages
   int64_t aligned;  // every element-wise operand starts on a 16-byte boundary
+  int64_t line;     // the length of the lines that 8-bit state is cut into
 };
 
 struct Group {

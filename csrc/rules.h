@@ -4,11 +4,12 @@
 // counters into coefficients. `direction` runs per element: it advances the state, and returns
 // what the weight moves against, per unit of lr. Its `V` is a vector on the CPU, so it chooses
 // with `?:` rather than `if`. State that the options leave unused reads as zero and is not stored.
+// `kSquares` has a bit for each field of the state that is never negative, the first lowest.
 #pragma once
 
 #include <initializer_list>
 
-#include "lanes.h"
+#include "blocks.h"
 
 namespace acss {
 
@@ -30,6 +31,7 @@ constexpr uint32_t kCountsSteps = 1 << kStep;
 
 struct Sgd {
   static constexpr const char* kName = "sgd";
+  static constexpr uint32_t kSquares = 0;
   struct Options {
     ACSS_FIELDS(double, momentum, dampening, nesterov);
   };
@@ -58,6 +60,7 @@ struct Sgd {
 
 struct Adagrad {
   static constexpr const char* kName = "adagrad";
+  static constexpr uint32_t kSquares = 0b1;
   struct Options {
     ACSS_FIELDS(double, lr_decay, eps);
   };
@@ -83,6 +86,7 @@ struct Adagrad {
 
 struct Rmsprop {
   static constexpr const char* kName = "rmsprop";
+  static constexpr uint32_t kSquares = 0b1;
   struct Options {
     ACSS_FIELDS(double, alpha, eps, momentum, centered);
   };
@@ -114,6 +118,7 @@ struct Rmsprop {
 
 struct Adadelta {
   static constexpr const char* kName = "adadelta";
+  static constexpr uint32_t kSquares = 0b11;
   struct Options {
     ACSS_FIELDS(double, rho, eps);
   };
@@ -150,6 +155,7 @@ ACSS_INLINE double bias_correction(double beta, double step) { return 1 - power(
 
 struct Adam {
   static constexpr const char* kName = "adam";
+  static constexpr uint32_t kSquares = 0b110;
   struct Options {
     ACSS_FIELDS(double, beta1, beta2, eps, amsgrad);
   };
@@ -181,6 +187,7 @@ struct Adam {
 
 struct Nadam {
   static constexpr const char* kName = "nadam";
+  static constexpr uint32_t kSquares = 0b10;
   struct Options {
     ACSS_FIELDS(double, beta1, beta2, eps, momentum_decay);
   };
@@ -218,6 +225,14 @@ using AllRules = TypeList<Sgd, Adagrad, Rmsprop, Adadelta, Adam, Nadam>;
 
 template <class Rule>
 constexpr int kSlotsOf = sizeof(typename Rule::template State<float>) / sizeof(float);
+
+template <class Rule>
+constexpr int kCodedSlotsOf = kSlotsOf<Rule> < kCodedSlots ? kSlotsOf<Rule> : kCodedSlots;
+
+template <class Rule>
+ACSS_INLINE constexpr bool is_square(int slot) {
+  return Rule::kSquares >> slot & 1;
+}
 
 template <class Rule>
 ACSS_INLINE typename Rule::Options options_of(const Group& group) {

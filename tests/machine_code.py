@@ -58,7 +58,7 @@ def describe(binary, *selection):
 
 
 def triton_variants():
-    """Every rule in float32, and SGD and Adam in the other storages."""
+    """Every rule in float32, SGD too in bfloat16, and Adam in every storage."""
     from acss_kernels.layout import DTYPES, Column, Phase
     from acss_kernels.native import extension
     from acss_kernels.rules import RULES
@@ -70,7 +70,7 @@ def triton_variants():
         dtypes = " ".join(
             str(DTYPES[formats[c]]) for c in (Column.PARAM, Column.GRAD, Column.STATE0)
         )
-        for name in RULES if storage == 0 else ["sgd", "adam"]:
+        for name in {0: RULES, 2: ["sgd", "adam"]}.get(storage, ["adam"]):
             yield (
                 f"update {name} {dtypes}",
                 *specialize(RULES[name].index, Phase.UPDATING, storage, False),

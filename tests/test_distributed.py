@@ -20,7 +20,7 @@ from torch.distributed.checkpoint.state_dict import (
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.distributed.optim import ZeroRedundancyOptimizer
-from torch.distributed.tensor import DTensor, Replicate, Shard
+from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
 from torch.distributed.tensor import parallel as tp
 from torch.nn.parallel import DistributedDataParallel
 
@@ -224,6 +224,83 @@ def resume(rule, folder, flatten):
     assert_right(rule, model)
 
 
+def wide_network():
+    """It has uneven shards, rows with a tail, and rows too short to be sharded in 8 bits."""
+    torch.manual_seed(0)
+    layers = nn.Linear(5, 900), nn.Linear(900, 7), nn.Linear(7, 101), nn.Linear(101, 67)
+    return nn.Sequential(*layers).bfloat16()
+
+
+def set_gradients(model, step):
+    generator = torch.Generator().manual_seed(step)
+    for param in model.parameters():
+        grad = (torch.randn(param.shape, generator=generator) + 0.5).to(param.dtype)
+        is_sharded = isinstance(param, DTensor)
+        placed = is_sharded and distribute_tensor(
+            grad, param.device_mesh, param.placements, src_data_rank=None
+        )
+        param.grad = placed if is_sharded else grad
+
+
+def take_steps(model, steps, optimizer=None):
+    """With 8-bit state, unless an optimizer is given."""
+    optimizer = optimizer or acss.AdamW(model.parameters(), step_size=None, state_dtype=torch.int8)
+    for step in steps:
+        set_gradients(model, step)
+        optimizer.step()
+    return optimizer
+
+
+def save_8_bits(folder, flatten):
+    optimizer = take_steps(model := sharded(wide_network()), range(3))
+    options = StateDictOptions(flatten_optimizer_state_dict=flatten)
+    dcp.save(checkpoint_of(model, optimizer, options), checkpoint_id=folder / f"int8-{flatten}")
+
+
+def resume_8_bits(folder, flatten):
+    optimizer = take_steps(model := sharded(wide_network()), ())
+    options = StateDictOptions(flatten_optimizer_state_dict=flatten)
+    checkpoint = checkpoint_of(model, optimizer, options)
+    dcp.load(checkpoint, checkpoint_id=folder / f"int8-{flatten}")
+    set_state_dict(model, optimizer, **checkpoint, options=options)
+    take_steps(model, range(3, 6), optimizer)
+    take_steps(uninterrupted := sharded(wide_network()), range(6))
+    assert_same(whole(model), whole(uninterrupted))
+    take_steps(unsharded := wide_network(), range(6))
+    assert_same(whole(model)[1:], whole(unsharded)[1:])
+    assert optimizer.state[model[1].weight]["exp_avg_codes"].dtype == torch.int8
+
+
+def whole_checkpoints_load_into_shards():
+    """From 8 bits and from 32, also where a tensor's columns are sharded."""
+
+    def make(is_parallel):
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Linear(5, 1024), nn.Linear(1024, 100), nn.Linear(100, 64))
+        plan = {"0": tp.ColwiseParallel(), "1": tp.RowwiseParallel(), "2": tp.RowwiseParallel()}
+        return tp.parallelize_module(model, mesh(tp=2), plan) if is_parallel else model
+
+    for state_dtype in (torch.int8, None):
+        first = acss.AdamW((plain := make(False)).parameters(), 0, step_size=None)
+        first.param_groups[0]["state_dtype"] = state_dtype
+        take_steps(plain, range(5), first).param_groups[0]["lr"] = 1e-3
+        second = take_steps(model := make(True), ())
+        second.load_state_dict(first.state_dict())
+        take_steps(plain, range(5, 8), first)
+        take_steps(model, range(5, 8), second)
+        assert "scales" in second.state[model[1].weight]
+        for found, right, start in zip(*map(whole, (model, plain, make(False))), strict=True):
+            assert (found - right).norm() < 0.05 * (right - start).norm()
+
+
+def auto_lr_samples_shards_as_it_does_the_whole():
+    rates = []
+    for model in (wide_network().double(), sharded(wide_network().double())):
+        optimizer = acss.AdamW(model.parameters(), step_size=acss.AutoLR())
+        rates.append(take_steps(model, range(20), optimizer).explain())
+    assert rates[0] == rates[1]
+
+
 def resume_from_rank_0(rule):
     optimizer = train(rule, model := sharded(network()), data=DATA[:4])
     full = StateDictOptions(full_state_dict=True, cpu_offload=True, broadcast_from_rank0=True)
@@ -346,16 +423,17 @@ def test_two_ranks(tmp_path):
         partial(resume_through_accelerate, tmp_path),
     ]
     scenarios += [collectives_per_step, one_ranks_overflow_skips_every_rank, refusals]
+    scenarios += [whole_checkpoints_load_into_shards, auto_lr_samples_shards_as_it_does_the_whole]
     on_ranks(2, [*scenarios, bfloat16_shards_keep_their_low_bits])
 
 
 def test_four_ranks_then_a_resume_on_two(tmp_path):
-    saves, resumes = (
+    saves, resumes, narrow_saves, narrow_resumes = (
         [partial(action, folder=tmp_path, flatten=flatten) for flatten in (False, True)]
-        for action in (save, resume)
+        for action in (save, resume, save_8_bits, resume_8_bits)
     )
-    on_ranks(4, for_every_rule(fsdp2, hsdp, fsdp2_over_tensor_parallelism, *saves))
-    on_ranks(2, for_every_rule(*resumes))
+    on_ranks(4, for_every_rule(fsdp2, hsdp, fsdp2_over_tensor_parallelism, *saves) + narrow_saves)
+    on_ranks(2, for_every_rule(*resumes) + narrow_resumes)
 
 
 def test_deepspeed_is_refused():

@@ -20,10 +20,19 @@ pytest.importorskip("triton")
 each_gpu_backend = pytest.mark.parametrize("target", ["cuda", "triton"], indirect=True)
 
 
+# Kernels whose loads are narrow: with 8-bit state, with float64 weights and narrower state, and in
+# Triton with bfloat16 state for float32 gradients. CUDA's names are mangled.
+UNTUNED = re.compile(
+    r"int8|(FormatE|LS\d_)5E|FormatE1EEES\d_NS|float64 torch.b?float[13]|16 torch.float32 torch.b"
+)
+
+
 def assert_sweeps_are_lean(kernels):
     for name, code in kernels.items():
         assert not code["atomics"], (name, code)
-        if "decide" not in name:
+        if UNTUNED.search(name):
+            assert not code["spills"], (name, code)
+        elif "decide" not in name:
             assert code["KB in flight"] >= 32, (name, code)
             assert not (code["spills"] or code["other loads"]), (name, code)
             assert code["wide stores"] or "reduce" in name, (name, code)
@@ -37,7 +46,7 @@ def compiled_by_triton(*target):
 
 def test_tritons_machine_code():
     kernels = compiled_by_triton("cuda", "90")
-    assert len(kernels) == 2 + len(extension.RULES) + 2 * (len(extension.STORAGES) - 1)
+    assert len(kernels) == 2 + len(extension.RULES) + len(extension.STORAGES)
     assert_sweeps_are_lean(kernels)
     common = ["reduce", *(f"update {rule}{' torch.float32' * 3}" for rule in ("sgd", "adam"))]
     assert all(kernels[name]["registers"] <= 64 for name in common), kernels

@@ -8,6 +8,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from types import SimpleNamespace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -24,7 +25,7 @@ from acss_kernels.layout import (
     scalar_device,
 )
 from acss_kernels.native import extension
-from acss_kernels.reference import codecs, rules
+from acss_kernels.reference import blocks, codecs, rules
 from acss_kernels.torch_private import foreach_copy
 
 _BATCH = 1 << 22  # elements; it bounds the temporaries
@@ -158,7 +159,7 @@ def _update(cells: dict[int, list[Tensor]], step: list[float], launch: Launch) -
         g = g + step[RowStep.WEIGHT_DECAY] * w
 
     slots = dict(zip(field_names(state_names), SLOTS, strict=False))
-    stored = {key: _joined(cells[slot]) for key, slot in slots.items() if slot in cells}
+    stored = {key: _read_state(cells, slot, launch) for key, slot in slots.items() if slot in cells}
     state = SimpleNamespace(**{key: stored[key].to(real) if key in stored else 0 for key in slots})
     coefficients = dict(zip(field_names(coefficient_names), step[len(RowStep) :], strict=False))
     direction = getattr(rules, name)(g, state, SimpleNamespace(**coefficients))
@@ -167,12 +168,46 @@ def _update(cells: dict[int, list[Tensor]], step: list[float], launch: Launch) -
     # As in csrc/update.h, a weight that would overflow stays where it is.
     overflows = ~(moved.abs() <= torch.finfo(raw.dtype).max)
     moved = torch.where(overflows if is_probe else overflows & given.isfinite(), w, moved)
+    dither = int(step[RowStep.DITHER])
+    if has_low_bits and cells[Column.LOW_BITS][0].dtype == torch.int8:
+        moved = codecs.coarsened(moved, raw.dtype, dither)
     narrowed = codecs.narrow(moved, raw.dtype)
     _write(params, narrowed)
     if is_probe:
         return
     if has_low_bits:
-        _write(cells[Column.LOW_BITS], codecs.low_bits(moved, narrowed))
+        low = cells[Column.LOW_BITS]
+        _write(low, codecs.low_bits(moved, narrowed, low[0].dtype))
     for key, before in stored.items():
-        value = codecs.narrow(getattr(state, key), before.dtype, int(step[RowStep.DITHER]))
-        _write(cells[slots[key]], value)
+        value = codecs.narrow(getattr(state, key), before.dtype, dither)
+        _write_state(cells, slots[key], launch, value, dither)
+
+
+def _coded_tensors(cells: dict[int, list[Tensor]], slot: int, launch: Launch) -> Iterator[Any]:
+    """Each one's codes, its own scales, whether it is a square, and its order in memory."""
+    at = SLOTS.index(slot)
+    is_square = bool(extension.SQUARES[launch.rule] >> at & 1)
+    for codes, scales in zip(cells[slot], cells[Column.SCALES], strict=True):
+        yield codes, scales[..., at], is_square, blocks.memory_order(codes)
+
+
+def _read_state(cells: dict[int, list[Tensor]], slot: int, launch: Launch) -> Tensor:
+    if Column.SCALES not in cells:
+        return _joined(cells[slot])
+    return _joined([blocks.decode(*each) for each in _coded_tensors(cells, slot, launch)])
+
+
+def _write_state(
+    cells: dict[int, list[Tensor]], slot: int, launch: Launch, flat: Tensor, dither: int
+) -> None:
+    if Column.SCALES not in cells:
+        _write(cells[slot], flat)
+        return
+    parts = flat.split([codes.numel() for codes in cells[slot]])
+    for part, (codes, scales, is_square, order) in zip(
+        parts, _coded_tensors(cells, slot, launch), strict=True
+    ):
+        if codes.numel():
+            new = blocks.encode(part.view(codes.shape), len(scales), is_square, order, dither)
+            codes.copy_(new[0])
+            scales.copy_(new[1])

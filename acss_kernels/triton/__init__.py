@@ -32,13 +32,17 @@ def specialize(rule: int, phase: int, storage: int, is_interpreted: bool) -> tup
         return reduce_kernel, common | {"PACKS": _THREADS * (4 if is_interpreted else 1)}
     formats, states = extension.STORAGES[storage], len(field_names(state_names))
     # 16 bytes a thread of the widest operand, and twice that where a rule has few operands.
-    pack = 16 // max(column_dtype(storage, c).itemsize for c in (Column.PARAM, Column.STATE0))
+    pack = 16 // max(column_dtype(storage, c).itemsize for c in (Column.GRAD, Column.STATE0))
+    if is_coded := formats[Column.STATE0] == Format.INT8:
+        pack = min(pack, 4)  # more would spill registers
     block = _THREADS * pack * (2 if states == 1 and pack < 8 else 1)
-    if name == "adam" and formats[Column.PARAM] == Format.FLOAT32 and not torch.version.hip:
+    is_single = formats[Column.PARAM] == formats[Column.STATE0] == Format.FLOAT32
+    if name == "adam" and is_single and not torch.version.hip:
         common["maxnreg"] = 64  # so that four blocks fit on an SM; AMD's compiler lacks the option
     return update_kernel, common | {
         "DIRECTION": getattr(rules, name),
-        "STATES": states,
+        "STATES": min(states, extension.CODED_SLOTS) if is_coded else states,
+        "SQUARES": extension.SQUARES[rule],
         "WEIGHT": formats[Column.PARAM],
         "GRAD": formats[Column.GRAD],
         "STATE": formats[Column.STATE0],

@@ -20,6 +20,8 @@ def _pointers(
         base = address.to(tl.pointer_type(tl.float64)) + first
     elif FORMAT.float16 == KIND:
         base = address.to(tl.pointer_type(tl.float16)) + first
+    elif FORMAT.int8 == KIND:
+        base = address.to(tl.pointer_type(tl.int8)) + first
     else:
         base = address.to(tl.pointer_type(tl.int16)) + first
     if WHOLE:
@@ -35,7 +37,7 @@ def _mask(address: T, left: T, BLOCK: tl.constexpr, WHOLE: tl.constexpr) -> T:
     if WHOLE:
         mask = tl.zeros((BLOCK,), tl.int64) + address != 0
     else:
-        mask = tl.arange(0, BLOCK) < tl.where(address != 0, left, 0)
+        mask = tl.arange(0, BLOCK) < left * (address != 0).to(tl.int32)
     return mask
 
 
@@ -101,10 +103,25 @@ def widen(raw: T, KIND: tl.constexpr) -> T:
 @triton.jit
 def narrow(x: T, dither: T, KIND: tl.constexpr) -> T:
     if FORMAT.bfloat16 == KIND:
+        x = x.to(tl.float32)
         x = (tl.where(x == x, _bits(x) + dither, 0x7FC00000) >> 16).to(tl.int16)
     elif FORMAT.float16 == KIND:
         x = x.to(tl.float16)
+    elif FORMAT.float32 == KIND:
+        x = x.to(tl.float32)
     return x
+
+
+@triton.jit
+def coarsened(x: T, dither: T, DROPPED: tl.constexpr, KIND: tl.constexpr) -> T:
+    """Rounded to what a 16-bit weight and one low byte can hold."""
+    size = tl.abs(x)
+    is_fixed_point = size < (2.0**-14 if FORMAT.float16 == KIND else 0.0)
+    fixed_point = (tl.where(is_fixed_point, size, 0) * 2.0**37).to(tl.int32)
+    steps = tl.where(is_fixed_point, fixed_point, _bits(size))
+    rounded = (steps + (dither >> 16 - DROPPED)) >> DROPPED << DROPPED
+    rounded = tl.where(is_fixed_point, _bits(rounded.to(tl.float32) * 2.0**-37), rounded)
+    return tl.where(x == x, (rounded | _bits(x) >> 31 << 31).to(tl.float32, bitcast=True), x)
 
 
 @triton.jit

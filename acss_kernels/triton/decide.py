@@ -180,7 +180,8 @@ def _prepare_rows(
         tl.store(out + ROW_STEP.coefficients + i, coefficients[i], is_real)
 
     if tl.load(launch + LAUNCH.action) == ACTION.update:
-        is_dithered = layout.format_in(row, FORMATS.state0) == FORMAT.bfloat16
+        state_format = layout.format_in(row, FORMATS.state0)
+        is_dithered = (state_format == FORMAT.bfloat16) | (state_format == FORMAT.int8)
         count = tl.where(is_dithered & (count > 2.0**24), count - 2.0**16, count)
         advances = is_real & moves
         tl.store(step_at.to(tl.pointer_type(tl.float32)), count, advances & (step_at != 0))

@@ -3,19 +3,74 @@
 import triton
 import triton.language as tl
 
-from acss_kernels.triton import layout
-from acss_kernels.triton.codecs import fits, is_finite, join, load, low_bits, narrow, store, widen
+from acss_kernels.triton import blocks, layout
+from acss_kernels.triton.codecs import (
+    coarsened,
+    fits,
+    is_finite,
+    join,
+    load,
+    low_bits,
+    narrow,
+    store,
+    widen,
+)
 from acss_kernels.triton.layout import ACTION, COLUMN, FORMAT, LAUNCH, ROW, ROW_STEP, T
+
+
+@triton.jit
+def _load_state(
+    address: T,
+    span: tl.tuple,
+    SLOT: tl.constexpr,
+    SQUARES: tl.constexpr,
+    STATE: tl.constexpr,
+    BLOCK: tl.constexpr,
+    WHOLE: tl.constexpr,
+) -> T:
+    """`span` is the first element, how many are left, their scales, and which of those exist."""
+    raw = load(address, span[0], span[1], STATE, BLOCK, WHOLE)
+    if FORMAT.int8 == STATE:
+        scales = tl.load(span[2] + SLOT, mask=span[3], other=0)
+        values = blocks.decode(raw, scales, SQUARES >> SLOT & 1)
+    else:
+        values = widen(raw, STATE)
+    return values
+
+
+@triton.jit
+def _store_state(
+    address: T,
+    span: tl.tuple,
+    values: T,
+    dither: T,
+    SLOT: tl.constexpr,
+    SQUARES: tl.constexpr,
+    STATE: tl.constexpr,
+    BLOCK: tl.constexpr,
+    WHOLE: tl.constexpr,
+) -> None:
+    if FORMAT.int8 == STATE:
+        if not WHOLE:  # the lanes beyond a line's end can hold 0/0
+            values = tl.where(tl.arange(0, BLOCK) < span[1], values, 0)
+        raw, scales = blocks.encode(values, dither, SQUARES >> SLOT & 1)
+        tl.debug_barrier()  # every thread has read the old scales
+        if address != 0:
+            tl.store(span[2] + SLOT, scales, mask=span[3])
+    else:
+        raw = narrow(values, dither, STATE)
+    store(address, span[0], span[1], raw, STATE, BLOCK, WHOLE)
 
 
 @triton.jit
 def _update_blocks(
     launch: T,
     r: T,
-    first: T,
-    left: T,
+    begin: T,
+    count: T,
     DIRECTION: tl.constexpr,
     STATES: tl.constexpr,
+    SQUARES: tl.constexpr,
     WEIGHT: tl.constexpr,
     GRAD: tl.constexpr,
     STATE: tl.constexpr,
@@ -24,6 +79,9 @@ def _update_blocks(
 ) -> None:
     REAL: tl.constexpr = tl.float64 if FORMAT.float64 == WEIGHT else tl.float32
     IS_HALF: tl.constexpr = FORMAT.bfloat16 <= WEIGHT
+    IS_CODED: tl.constexpr = FORMAT.int8 == STATE
+    LOW: tl.constexpr = FORMAT.int8 if IS_CODED else FORMAT.int16
+    DROPPED: tl.constexpr = (8 if FORMAT.bfloat16 == WEIGHT else 6) if IS_CODED else 0
     row = layout.row_at(launch, r)
     step = layout.reals_at(launch + LAUNCH.row_steps) + r * ROW_STEP.words
     prescale = tl.load(step + ROW_STEP.prescale).to(REAL)
@@ -43,17 +101,37 @@ def _update_blocks(
     grad, low = tl.load(row + COLUMN.grad), tl.load(row + COLUMN.low_bits)
     at0, at1 = tl.load(row + COLUMN.state0), tl.load(row + COLUMN.state1)
     at2 = tl.load(row + COLUMN.state2)
-    while left > 0:
+    zero = tl.zeros((BLOCK,), REAL)
+    # With 8-bit state the loop counts blocks of 64, and takes those that start within the span.
+    at, end, line = begin, begin + count, tl.load(row + ROW.line)
+    if IS_CODED:
+        at, end = blocks.blocks_before(at, line), blocks.blocks_before(end, line)
+    while at < end:
+        if IS_CODED:
+            own, scales = at + tl.arange(0, BLOCK // blocks.SIZE), tl.load(row + COLUMN.scales)
+            if WHOLE:
+                first, left = at * blocks.SIZE, count
+            else:
+                per_line = (line + blocks.SIZE - 1) // blocks.SIZE
+                in_line, lane = own % per_line * blocks.SIZE, (own - at) * blocks.SIZE
+                first = blocks.for_each_element(own // per_line * line + in_line - lane)
+                left = blocks.for_each_element(tl.where(own < end, line - in_line + lane, 0))
+            exist = own < tl.where(scales != 0, end, 0)
+            span = first, left, scales.to(tl.pointer_type(tl.int16)) + own * STATES, exist
+        else:
+            first, left = at, (end - at).to(tl.int32)
+            span = first, left, first, left  # of which the last two are not read
         raw = load(source, first, left, WEIGHT, BLOCK, WHOLE)
         given = widen(load(grad, first, left, GRAD, BLOCK, WHOLE), GRAD)
-        w = (
-            join(raw, load(low, first, left, FORMAT.int16, BLOCK, WHOLE), WEIGHT)
-            if IS_HALF
-            else raw
+        if IS_HALF:
+            w = join(raw, load(low, first, left, LOW, BLOCK, WHOLE).to(tl.int16) << DROPPED, WEIGHT)
+        else:
+            w = raw
+        s0 = _load_state(at0, span, 0, SQUARES, STATE, BLOCK, WHOLE).to(REAL)
+        s1 = _load_state(at1, span, 1, SQUARES, STATE, BLOCK, WHOLE).to(REAL) if STATES > 1 else s0
+        s2 = (
+            _load_state(at2, span, 2, SQUARES, STATE, BLOCK, WHOLE).to(REAL) if STATES > 2 else zero
         )
-        s0 = widen(load(at0, first, left, STATE, BLOCK, WHOLE), STATE)
-        s1 = widen(load(at1, first, left, STATE, BLOCK, WHOLE), STATE) if STATES > 1 else s0
-        s2 = widen(load(at2, first, left, STATE, BLOCK, WHOLE), STATE) if STATES > 2 else s0
         store(copy, first, left, raw, WEIGHT, BLOCK, WHOLE)
         g = given * prescale * gain
         g = tl.where(weight_decay != 0, g + weight_decay * w, g)
@@ -61,20 +139,20 @@ def _update_blocks(
         moved = shrink * w - lr * direction
         fallback = tl.where(is_probe, w, tl.where(is_finite(given), w, moved))
         moved = tl.where(fits(moved, WEIGHT), moved, fallback)
+        if IS_HALF and IS_CODED:
+            moved = coarsened(moved, dither, DROPPED, WEIGHT)
         narrowed = narrow(moved, 0x8000, WEIGHT)
         store(param, first, left, tl.where(moves, narrowed, raw), WEIGHT, BLOCK, WHOLE)
         if commits:
             if IS_HALF:
-                store(
-                    low, first, left, low_bits(moved, narrowed, WEIGHT), FORMAT.int16, BLOCK, WHOLE
-                )
-            store(at0, first, left, narrow(s0, dither, STATE), STATE, BLOCK, WHOLE)
+                rest = low_bits(moved, narrowed, WEIGHT) >> DROPPED
+                store(low, first, left, rest.to(tl.int8) if IS_CODED else rest, LOW, BLOCK, WHOLE)
+            _store_state(at0, span, s0, dither, 0, SQUARES, STATE, BLOCK, WHOLE)
             if STATES > 1:
-                store(at1, first, left, narrow(s1, dither, STATE), STATE, BLOCK, WHOLE)
+                _store_state(at1, span, s1, dither, 1, SQUARES, STATE, BLOCK, WHOLE)
             if STATES > 2:
-                store(at2, first, left, narrow(s2, dither, STATE), STATE, BLOCK, WHOLE)
-        first += BLOCK
-        left -= BLOCK
+                _store_state(at2, span, s2, dither, 2, SQUARES, STATE, BLOCK, WHOLE)
+        at += BLOCK // blocks.SIZE if IS_CODED else BLOCK
 
 
 @triton.jit(do_not_specialize=["first_chunk", "end_chunk"])
@@ -84,6 +162,7 @@ def update_kernel(
     end_chunk: tl.int64,
     DIRECTION: tl.constexpr,
     STATES: tl.constexpr,
+    SQUARES: tl.constexpr,
     WEIGHT: tl.constexpr,
     GRAD: tl.constexpr,
     STATE: tl.constexpr,
@@ -96,14 +175,38 @@ def update_kernel(
         begin, count = layout.span_in(row, chunk, end)
         count = tl.where(tl.load(row + COLUMN.grad) != 0, count, 0)
         whole = tl.where(tl.load(row + ROW.aligned) != 0, count // BLOCK * BLOCK, 0)
+        if FORMAT.int8 == STATE:
+            whole = tl.where(tl.load(row + ROW.line) % blocks.SIZE == 0, whole, 0)
         if whole > 0:
             _update_blocks(
-                launch, r, begin, whole, DIRECTION, STATES, WEIGHT, GRAD, STATE, BLOCK, True
+                launch,
+                r,
+                begin,
+                whole,
+                DIRECTION,
+                STATES,
+                SQUARES,
+                WEIGHT,
+                GRAD,
+                STATE,
+                BLOCK,
+                True,
             )
         if whole < count:
             rest = count - whole
             _update_blocks(
-                launch, r, begin + whole, rest, DIRECTION, STATES, WEIGHT, GRAD, STATE, 256, False
+                launch,
+                r,
+                begin + whole,
+                rest,
+                DIRECTION,
+                STATES,
+                SQUARES,
+                WEIGHT,
+                GRAD,
+                STATE,
+                256,
+                False,
             )
         chunk = layout.end_of(row)
         r += 1

@@ -1,48 +1,13 @@
 // First, so that the templates in the other headers see its overloads.
 #include "cpu/vectors.h"
 //
-#include "cpu/loops.h"
-#include "update.h"
-
-#define ACSS_LAMBDA __attribute__((always_inline))
+#include "cpu/update_blocks.h"
 
 namespace acss {
 namespace {
 
-constexpr int kLine = 64;
 constexpr int kLanes = 16;     // partial sums per chunk; the same on every instruction set
 constexpr int64_t kRun = 512;  // 16-bit values that are summed in float32 before widening
-
-ACSS_INLINE int64_t smaller(int64_t x, int64_t y) { return x < y ? x : y; }
-
-// Visits each row's part of a run of chunks.
-template <class Visitor>
-void for_each_span(const Launch& launch, int64_t chunk, int64_t end_chunk, Visitor&& visit) {
-  for (int64_t r = row_of_chunk(launch, chunk); chunk < end_chunk; ++r) {
-    const Row& row = launch.rows[r];
-    const int64_t end = smaller(end_chunk, row.first_chunk + chunks_in(row.size, kCpuChunk));
-    visit(r, (chunk - row.first_chunk) * kCpuChunk,
-          smaller((end - row.first_chunk) * kCpuChunk, row.size));
-    chunk = end;
-  }
-}
-
-// Visits whole vectors, and then the tail with fewer than kWidth elements.
-template <int kWidth, class Visitor>
-ACSS_INLINE void for_each_vector(int64_t at, int64_t end, Visitor&& visit) {
-  for (; at + kWidth <= end; at += kWidth) visit(at, kWidth);
-  if (at < end) visit(at, end - at);
-}
-
-template <class Raw, int kWidth>
-ACSS_INLINE Vector<Raw, kWidth> read(const void* data, int64_t at, int64_t count) {
-  return load<Vector<Raw, kWidth>>(static_cast<const Raw*>(data) + at, count * sizeof(Raw));
-}
-
-template <class Raws>
-ACSS_INLINE void write(void* data, int64_t at, int64_t count, Raws raws, bool streams = false) {
-  store(static_cast<char*>(data) + at * sizeof raws[0], raws, count * sizeof raws[0], streams);
-}
 
 // The three sums in kLanes lanes each.
 template <class Reals>
@@ -149,38 +114,6 @@ void reduce(const Launch& launch, int64_t first_chunk, int64_t end_chunk) {
   });
 }
 
-bool starts_a_line(const void* data) { return reinterpret_cast<uintptr_t>(data) % kLine == 0; }
-
-// The arguments are copies, which no store can alias, so that they stay in registers.
-template <class Rule, class Storage>
-void update_span(const Streams row, const Factors<Rule, typename Storage::Real> k, int64_t begin,
-                 int64_t end, bool streams) {
-  constexpr int kWidth = kVectorBytes / sizeof(typename Storage::Real);
-  using WeightRaw = typename Storage::Weight::Raw;
-  using StateRaw = typename Storage::State::Raw;
-  const bool has_low_bits = Storage::Weight::kHasLowBits && row.low_bits;
-  const bool streams_weights = streams && row.source != row.weight && starts_a_line(row.weight);
-  const bool streams_copy = streams && starts_a_line(row.copy);
-
-  for_each_vector<kWidth>(begin, end, [&](int64_t at, int64_t count) ACSS_LAMBDA {
-    Element<Vector<WeightRaw, kWidth>, Vector<StateRaw, kWidth>> element{};
-    const auto before = element.weight = read<WeightRaw, kWidth>(row.source, at, count);
-    if (has_low_bits) element.low_bits = read<WeightRaw, kWidth>(row.low_bits, at, count);
-    for (int s = 0; s < kSlotsOf<Rule>; ++s)
-      if (row.state[s]) element.state[s] = read<StateRaw, kWidth>(row.state[s], at, count);
-    advance<Rule, Storage>(element, read<typename Storage::Grad::Raw, kWidth>(row.grad, at, count),
-                           k);
-    write(row.weight, at, count, element.weight, streams_weights);
-    if (k.is_probe) {
-      if (row.copy) write(row.copy, at, count, before, streams_copy);
-      return;
-    }
-    if (has_low_bits) write(row.low_bits, at, count, element.low_bits);
-    for (int s = 0; s < kSlotsOf<Rule>; ++s)
-      if (row.state[s]) write(row.state[s], at, count, element.state[s]);
-  });
-}
-
 void copy_span(const void* from, void* to, int64_t begin_byte, int64_t end_byte, bool streams) {
   if (!to) return;
   streams = streams && starts_a_line(to);
@@ -201,8 +134,11 @@ void update(const Launch& launch, int64_t first_chunk, int64_t end_chunk, bool s
         return copy_span(row.source, row.unmoved_destination(), begin * kBytes, end * kBytes,
                          streams);
       AllRules::with(launch.rule, [&](auto rule) {
-        update_span<decltype(rule), Storage>(row, {step, launch.action == kProbe}, begin, end,
-                                             streams);
+        const Updater<decltype(rule), Storage> updater(row, step, launch.action == kProbe, streams);
+        if constexpr (Storage::kIsCoded)
+          update_blocks(updater, Lines(launch.rows[r].line), begin, end);
+        else
+          update_span(updater, begin, end);
       });
     });
   });

@@ -4,6 +4,7 @@
 // Their one argument is the launch on the device, which the groups follow in memory.
 #pragma once
 
+#include "cuda/blocks.cuh"
 #include "cuda/packs.cuh"
 #include "decide.h"
 #include "update.h"
@@ -153,6 +154,7 @@ template <class Rule, class Storage>
 __host__ __device__ constexpr int resident_blocks() {
   constexpr Format kWeight = Storage::Weight::kFormat, kState = Storage::State::kFormat;
   if (kWeight == kFloat64) return 2;
+  if (kState == kInt8) return Storage::kHasLowByte && kSlotsOf<Rule> > 1 ? 2 : 3;
   if (kWeight == kFloat16 && kState == kBfloat16) return kSlotsOf<Rule> == 1 ? 3 : 2;
   const bool is_common = std::is_same_v<Rule, Adam> && kState == kWeight;
   return kSlotsOf<Rule> == 1 || is_common ? 4 : 3;
@@ -167,8 +169,9 @@ __device__ __forceinline__ void update_span(const Streams& row,
   using StateRaw = typename Storage::State::Raw;
   constexpr int kStates = kSlotsOf<Rule>;
   constexpr bool kHasLowBits = Storage::Weight::kHasLowBits;
+  // A gradient is at least as wide as its weight.
   constexpr int kSize =
-      16 / (sizeof(StateRaw) > sizeof(WeightRaw) ? sizeof(StateRaw) : sizeof(WeightRaw));
+      16 / (sizeof(StateRaw) > sizeof(GradRaw) ? sizeof(StateRaw) : sizeof(GradRaw));
   // A rule with little state has few streams, and takes two packs of each to keep memory busy.
   constexpr int kPacks =
       kStates == 1 && (kSize < 8 || resident_blocks<Rule, Storage>() < 4) ? 2 : 1;
@@ -195,7 +198,7 @@ __device__ __forceinline__ void update_span(const Streams& row,
     for (int s = 0; s < kStates; ++s) state[s] = batch.load(slots[s]);
     if constexpr (kCopiesInLoop) batch.store(copy, w);
     batch.for_each_element([&](int p, int i) {
-      Element<WeightRaw, StateRaw> element{w.at[p].at[i], low_bits.at[p].at[i], {}};
+      Element<WeightRaw, WeightRaw, StateRaw> element{w.at[p].at[i], low_bits.at[p].at[i], {}};
       for (int s = 0; s < kStates; ++s) element.state[s] = state[s].at[p].at[i];
       advance<Rule, Storage>(element, g.at[p].at[i], k);
       w.at[p].at[i] = element.weight;
@@ -219,11 +222,16 @@ update_kernel(const Launch* launch, int first_chunk, int end_chunk) {
     const Streams row(*launch, launch->rows[r]);
     const RowStep& step = launch->row_steps[r];
     const bool aligned = launch->rows[r].aligned;
-    if (step.moves)
+    if (!step.moves) {
+      if (row.grad)
+        copy_span(offset<Raw>(row.source, begin), offset<Raw>(row.unmoved_destination(), begin),
+                  aligned, count);
+    } else if constexpr (Storage::kIsCoded) {
+      update_blocks<Rule, Storage>(row, {step, launch->action == kProbe}, aligned,
+                                   Lines(launch->rows[r].line), begin, count);
+    } else {
       update_span<Rule, Storage>(row, {step, launch->action == kProbe}, aligned, begin, count);
-    else if (row.grad)
-      copy_span(offset<Raw>(row.source, begin), offset<Raw>(row.unmoved_destination(), begin),
-                aligned, count);
+    }
   });
 }
 

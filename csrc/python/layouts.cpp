@@ -19,7 +19,7 @@ py::dict word_offsets() {
 #define SIZE(Record) words[#Record] = py::dict("words"_a = sizeof(Record) / 8)
 #define FIELD(Record, field) words[#Record][#field] = offsetof(Record, field) / 8
   SIZE(Row), FIELD(Row, size), FIELD(Row, first_chunk), FIELD(Row, group), FIELD(Row, index);
-  FIELD(Row, storage), FIELD(Row, aligned);
+  FIELD(Row, storage), FIELD(Row, aligned), FIELD(Row, line);
   SIZE(Group), FIELD(Group, lr), FIELD(Group, sign), FIELD(Group, weight_decay);
   FIELD(Group, decoupled_decay), FIELD(Group, options), FIELD(Group, lr_tensor);
   FIELD(Group, lr_format);
@@ -49,6 +49,13 @@ py::list rules() {
   return rules;
 }
 
+std::vector<uint32_t> squares() {
+  std::vector<uint32_t> masks;
+  for (int index = 0; index < AllRules::kCount; ++index)
+    AllRules::with(index, [&](auto rule) { masks.push_back(rule.kSquares); });
+  return masks;
+}
+
 // For each storage, the format of each column.
 std::vector<std::array<int, kColumns>> storages() {
   std::vector<std::array<int, kColumns>> formats(AllStorages::kCount);
@@ -68,6 +75,11 @@ void bind_layouts(py::module_& m) {
   m.attr("WORDS") = word_offsets();
   m.attr("RULES") = rules();
   m.attr("STORAGES") = storages();
+  m.attr("SQUARES") = squares();
+  m.attr("BLOCK") = kBlock;
+  m.attr("CODED_SLOTS") = kCodedSlots;
+  m.attr("STATE_AS_GIVEN") = kStateAsGiven;
+  m.attr("WIDE_STATE") = kWideState;
   m.attr("GPU_CHUNK") = kGpuChunk;
   m.attr("MAX_GPU_BLOCKS") = kMaxGpuBlocks;
   m.attr("LONGEST_PROBE") = kLongestProbe;

@@ -19,6 +19,7 @@ int format_of(const TensorView& view) {
     const int bits = view.type_bits >> is_complex;
     return bits == 32 ? kFloat32 : bits == 64 ? kFloat64 : view.type_bits == 16 ? kFloat16 : kNone;
   }
+  if (view.type_bits == 8 && view.type_code == TensorView::kInt) return kInt8;
   if (view.type_bits != 16) return kNone;
   if (view.type_code == TensorView::kBrainFloat) return kBfloat16;
   return view.type_code == TensorView::kInt ? kInt16 : kNone;
@@ -82,6 +83,27 @@ struct Operand {
   }
 };
 
+// Of the first state tensor, or else as the low bits suggest.
+int given_state_format(int rule, const Group& group, PyObject* const* items) {
+  PyObject* item = items[update_columns(rule, group, 0) >> kState0 & 1 ? kState0 : kLowBits];
+  if (!item) return kNone;
+  const Operand state(item);
+  return state.is_readable ? format_of(state.view) : kNone;
+}
+
+// The scales' shape is (lines, blocks in a line, coded slots).
+bool read_lines(int rule, const TensorView& scales, Row& row) {
+  int slots = 0;
+  AllRules::with(rule, [&](auto own) { slots = kCodedSlotsOf<decltype(own)>; });
+  if (scales.rank != 3 || scales.shape[2] != slots) return false;
+  if (!row.size) return true;
+  if (!scales.shape[0] || row.size % scales.shape[0]) return false;
+  row.line = row.size / scales.shape[0];
+  for (int64_t d = 2, stride = 1; d >= 0; stride *= scales.shape[d--])
+    if (scales.shape[d] > 1 && scales.strides[d] != stride) return false;
+  return scales.shape[1] == Lines(row.line).blocks;
+}
+
 }  // namespace
 
 int storage_for(int weight, int grad, int state) {
@@ -89,7 +111,7 @@ int storage_for(int weight, int grad, int state) {
   for (int storage = 0; storage < AllStorages::kCount; ++storage) {
     const Formats formats = formats_of(storage);
     if (formats.weight != weight || formats.grad != grad) continue;
-    if (state == kNone || formats.state == state) return storage;
+    if (state == kWideState ? !formats.is_dithered() : formats.state == state) return storage;
     if (fallback == kNone) fallback = storage;
   }
   return fallback;
@@ -105,6 +127,8 @@ Format column_format(int storage, int column) {
     case kProbeGrad:
       return formats.grad;
     case kLowBits:
+      return formats.state == kInt8 ? kInt8 : kInt16;
+    case kScales:
       return kInt16;
     case kStep:
       return kFloat32;
@@ -116,11 +140,13 @@ Format column_format(int storage, int column) {
 }
 
 uint32_t update_columns(int rule_index, const Group& group, int storage) {
-  const Format weight = formats_of(storage).weight;
-  uint32_t columns = (weight == kBfloat16 || weight == kFloat16) << kLowBits;
+  const Formats formats = formats_of(storage);
+  uint32_t columns = (formats.weight == kBfloat16 || formats.weight == kFloat16) << kLowBits;
   AllRules::with(rule_index,
                  [&](auto rule) { columns |= rule.columns(options_of<decltype(rule)>(group)); });
-  return columns;
+  if (formats.state != kInt8) return columns;
+  // The count seeds the dither, which a low byte needs even without other state.
+  return columns | (columns ? kCountsSteps : 0) | (columns >> kState0 & 1) << kScales;
 }
 
 Group read_group(py::handle description) {
@@ -191,6 +217,9 @@ void Table::read_row(int rule, int state_format, PyObject* const* items, Row& ro
   const Operand lead(items[lead_column]), grad(items[grad_column]);
   if (!lead.is_readable) return refuse(lead_column, kUnreadable);
   const int weight_format = format_of(lead.view);
+  if (state_format == kStateAsGiven) state_format = given_state_format(rule, groups.back(), items);
+  if (is_complex(lead.view) && (state_format == kBfloat16 || state_format == kInt8))
+    state_format = kFloat32;  // torch has no narrower complex dtype with the range
   int storage =
       grad.is_readable ? storage_for(weight_format, format_of(grad.view), state_format) : kNone;
   if (storage == kNone) storage = storage_for(weight_format, weight_format, state_format);
@@ -204,12 +233,12 @@ void Table::read_row(int rule, int state_format, PyObject* const* items, Row& ro
   row.storage = storage;
   row.size = size << is_complex(lead.view);
   row.aligned = true;
+  row.line = std::max<int64_t>(row.size, 1);
 
   uint32_t used = is_given(kGrad) << kGrad | is_given(kProbeGrad) << kProbeGrad;
   if (moves) used |= 1 << kParam | 1 << kSaved | update_columns(rule, groups.back(), storage);
   // SGD counts steps only to tell the first from the rest, and to seed the dither.
-  if (rule == 0 && !is_given(kStep) && formats_of(storage).state != kBfloat16)
-    used &= ~kCountsSteps;
+  if (rule == 0 && !is_given(kStep) && !formats_of(storage).is_dithered()) used &= ~kCountsSteps;
 
   for (int column = 0; column < kColumns; ++column) {
     if (!(used >> column & 1) || !items[column]) continue;
@@ -222,6 +251,7 @@ void Table::read_row(int rule, int state_format, PyObject* const* items, Row& ro
     }
     const TensorView& view = operand.view;
     const bool is_scalar = column >= kStep;
+    const bool is_uncodable = column == kState2 && formats_of(storage).state == kInt8;
     const AddressBook::Cell cell{int32_t(row.index), column};
     const int64_t reach = view.reach();
     // A storage that is freed or shrunk moves, so one that has not moved is still whole.
@@ -229,9 +259,16 @@ void Table::read_row(int rule, int state_format, PyObject* const* items, Row& ro
       refuse(column, kFreed);
     } else if (std::pair{view.device_type, view.device_index} != device) {
       refuse(column, kDevice);
-    } else if (format_of(view) != column_format(storage, column) ||
+    } else if (format_of(view) != column_format(storage, column) || is_uncodable ||
                is_complex(view) != (is_complex(lead.view) && !is_scalar)) {
       refuse(column, kFormat);
+    } else if (column == kScales) {
+      if (!read_lines(rule, view, row)) {
+        refuse(column, kShape);
+        continue;
+      }
+      addresses.note(cell, view.address(), reach);
+      row.data[column] = reach ? view.address() : &no_elements;
     } else if (is_scalar ? view.size() != 1 : !same_shape(view, lead.view)) {
       refuse(column, kShape);
     } else if (!operand.is_addressable(is_scalar) ||

@@ -14,8 +14,11 @@ namespace acss {
 // Why a kernel cannot take an operand as it is.
 ACSS_ENUM(Problem, kUnreadable, kFreed, kDevice, kFormat, kShape, kLayout);
 
-// The storage for these formats, or -1. A `state` of -1, or one that is not offered, gives the
-// default.
+// In place of a state's Format, a group may leave it to each row's tensors, or ask for 32 bits or
+// more. Anything else that is not offered, such as -1, gives the default.
+constexpr int kStateAsGiven = -2, kWideState = -3;
+
+// The storage for these formats, or -1.
 int storage_for(int weight, int grad, int state);
 Format column_format(int storage, int column);
 // The columns that an update touches with these options, as a bit mask.

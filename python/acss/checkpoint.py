@@ -94,6 +94,9 @@ class Loader:
         for saved, live in zip(saved_groups, self._groups, strict=True):
             # Older checkpoints, and other classes' (Adam's for AdamW), lack some options.
             saved.update({key: live[key] for key in self._defaults if key not in saved})
+            # The state is converted to what this optimizer was asked to keep.
+            saved.pop("state_dtype", None)
+            saved.update({key: live[key] for key in live.keys() & {"state_dtype"}})
             self._check_group(saved)
 
         saved_state, store = dict(state_dict["state"]), self._store
@@ -110,14 +113,13 @@ class Loader:
 
     def _check_keys(self, entry: dict[str, Any], index: Any, param: Any, group: Any) -> None:
         rule = self._store.rule
-        required = {Column.STATE0} if entry.keys() != {"low_bits"} else set()
+        required = set() if entry.keys() <= {"low_bits", "low_byte", "step"} else {Column.STATE0}
         if rule.shows_step:
             # State that only an option needs, such as AMSGrad's, may be switched on later.
             plain = group | dict.fromkeys(group.keys() & {"amsgrad", "centered", "momentum"}, 0)
-            required = state_dtypes(rule, plain, param).keys() - {Column.LOW_BITS}
-        if missing := [
-            key for column, key in rule.keys.items() if column in required and key not in entry
-        ]:
+            required = state_dtypes(rule, plain, param).keys() - {Column.LOW_BITS, Column.SCALES}
+        found = {column for column, key in rule.coded_keys.items() if key in entry}
+        if missing := [k for c, k in rule.keys.items() if c in required - found and k not in entry]:
             raise ValueError(
                 f"state_dict's state for parameter {index} lacks {missing}: "
                 "is it another optimizer's?"

@@ -25,13 +25,15 @@ def local_part(tensor: Any) -> Any:
     return local.wait() if hasattr(local, "wait") else local
 
 
-def distribute_like(local: Tensor, param: Any) -> Tensor:
+def distribute_like(local: Tensor, param: Any, shape: Sequence[int] | None = None) -> Tensor:
+    """The whole has the parameter's shape, unless another is given."""
     if not is_dtensor(param):
         return local
     from torch.distributed.tensor import DTensor
 
     mesh, placements = param.device_mesh, param.placements
-    return DTensor.from_local(local, mesh, placements, shape=param.shape, stride=param.stride())
+    whole = param if shape is None else torch.empty(shape, device="meta")
+    return DTensor.from_local(local, mesh, placements, shape=whole.shape, stride=whole.stride())
 
 
 def placed_like(tensor: Any, param: Any) -> Any:

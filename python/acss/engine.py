@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from acss.coded_state import has_rows
 from acss.parameters import Grads, Parameters
 from acss.probe.weights import SavedWeights, refuse_shared_memory
 from acss.sample import Sample
@@ -17,7 +18,7 @@ from acss.state import State, StateStore
 from acss.stats import StatsBuffer
 from acss_kernels import sparse
 from acss_kernels.launch import COLUMN_COUNT, Launch, Operands, make_group
-from acss_kernels.layout import NO_FORMAT, Action, Column
+from acss_kernels.layout import AS_GIVEN, Action, Column, Format
 from acss_kernels.native import extension
 from acss_kernels.plan import Binding, Plan
 from acss_kernels.rules import ADADELTA, SGD, UpdateRule
@@ -51,6 +52,7 @@ class Engine:
         self.saved, self._sparse = SavedWeights(len(self.parameters.tensors)), SparseGradients()
         self._element_count: int | None = None
         self._sample: Sample | None = None
+        self._conformed: list[int] | None = None
         if groups:
             self.store.keep_only(self.parameters)
 
@@ -63,7 +65,9 @@ class Engine:
             if grad is not None and grad.is_sparse and self.rule.takes_sparse:
                 param, group = parameters.tensors[row], self._groups[parameters.group_of_row[row]]
                 local[row] = sparse.as_rows(grad)
-                if will_update:
+                if group.get("state_dtype") == torch.int8 and not has_rows(self.rule, param):
+                    local[row] = grad.to_dense()
+                elif will_update:
                     local[row] = self._sparse.widened(local[row], param, group, self._state)
         rows = [row for row, grad in enumerate(local) if isinstance(grad, sparse.SparseRows)]
         return Gradient(local, rows)
@@ -91,9 +95,9 @@ class Engine:
     def run(self, launch: Launch, g: Gradient, lrs: Rates, probe_g: Gradient | None = None) -> None:
         """Runs the update rule."""
         rule, groups = self.rule, []
-        for size, lr, group in zip(self.parameters.group_sizes, lrs, self._groups, strict=True):
-            options = rule.options(group)
-            groups.append(make_group(size, lr, options, rule.state_format(options)))
+        sizes, formats = self.parameters.group_sizes, self._state_formats()
+        for size, lr, group, state_format in zip(sizes, lrs, self._groups, formats, strict=True):
+            groups.append(make_group(size, lr, rule.options(group), state_format))
         columns = self._columns(launch, g)
         columns[Column.PROBE_GRAD] = probe_g and probe_g.local
         self._run(launch, Operands(rule, columns, groups, g.sparse_rows), rule.keys)
@@ -103,12 +107,31 @@ class Engine:
         self, launch: Launch, g: Gradient, lrs: Rates, with_low_bits: bool = False
     ) -> Tensor | None:
         """Moves the weights along the gradient for a probe, or back. Returns the launch's sums."""
-        rule, groups = self.rule, []
-        for size, lr, group in zip(self.parameters.group_sizes, lrs, self._groups, strict=True):
-            state_format = rule.state_format(rule.options(group)) if with_low_bits else NO_FORMAT
-            groups.append(make_group(size, lr, (-1.0 if group["maximize"] else 1.0,), state_format))
+        groups = [
+            make_group(size, lr, (-1.0 if group["maximize"] else 1.0,), AS_GIVEN)
+            for size, lr, group in zip(self.parameters.group_sizes, lrs, self._groups, strict=True)
+        ]
+        if with_low_bits:
+            self._state_formats()
         operands = Operands(SGD, self._columns(launch, g), groups, g.sparse_rows)
         return self._run(launch, operands, [Column.LOW_BITS] * with_low_bits)
+
+    def _state_formats(self) -> list[int]:
+        """Not every tensor of a group with 8-bit state has it, so there the kernels follow the
+        state as it is. When such a group is new, its state is converted here."""
+        formats = [self.rule.state_format(group) for group in self._groups]
+        self.store.has_codes = Format.INT8 in formats
+        if not self.store.has_codes:
+            self._conformed = None
+            return formats
+        if formats != self._conformed:
+            for param, group in zip(
+                self.parameters.tensors, self.parameters.group_of_row, strict=True
+            ):
+                if formats[group] == Format.INT8 and self._state.get(param):
+                    self.store.conform_if_unlike(self._state, param, self._groups[group])
+            self._conformed = formats
+        return [AS_GIVEN if each == Format.INT8 else each for each in formats]
 
     def _columns(self, launch: Launch, g: Gradient) -> list[Any]:
         columns: list[Any] = [None] * COLUMN_COUNT

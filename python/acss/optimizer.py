@@ -35,6 +35,8 @@ class FusedOptimizer(torch.optim.Optimizer):
 
     Keyword-only arguments beside those of the torch.optim namesake:
         step_size: `Curvature()` by default, another rule, or None for the plain optimizer.
+        state_dtype: None to follow the weights, or torch.float32, torch.bfloat16 or torch.int8. A
+            parameter group may have its own.
         backend: None for the fastest that can run, or "cpu", "cuda", "triton" or "reference".
         restore: objects that the closure changes where a probe cannot see it, such as a NumPy
             generator or a dict.
@@ -48,6 +50,7 @@ class FusedOptimizer(torch.optim.Optimizer):
         params: ParamsT,
         *,
         step_size: StepSizeArgument,
+        state_dtype: torch.dtype | None,
         backend: str | None,
         restore: Iterable[object],
         **options: Any,
@@ -56,7 +59,7 @@ class FusedOptimizer(torch.optim.Optimizer):
         self.backend, self.restore = backend, check_restorable(restore)
         self._make_stepper()
         self.step_size = Curvature() if step_size == "default" else step_size
-        self._constructed = set()
+        self._constructed, self._state_dtype = set(), state_dtype
         super().__init__(params, **options)
         self._constructed = None
         leave_unscaling_to_the_scaler(self)
@@ -142,6 +145,9 @@ class FusedOptimizer(torch.optim.Optimizer):
             extension.set_gradients(list(group["params"]), None)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
+        # Without one, the groups have exactly the keys of torch.optim's.
+        if self._constructed is not None and self._state_dtype is not None:
+            self.defaults["state_dtype"] = self._state_dtype
         group = self._completed(param_group)
         self._check_group(group)
         if self.backend is not None:
@@ -172,6 +178,7 @@ class FusedOptimizer(torch.optim.Optimizer):
     def _check_group(self, group: dict[str, Any]) -> None:
         if group.get("differentiable"):
             raise ValueError("differentiable=True is not supported: the kernels work in place")
+        self.update_rule.state_format(group)
         if self.step_size is not None:
             self.step_size.check(self.update_rule, group)
 

@@ -35,6 +35,7 @@ class SGD(FusedOptimizer, torch.optim.SGD):
         differentiable: bool = False,
         fused: bool | None = None,
         step_size: StepSizeArgument = "default",
+        state_dtype: torch.dtype | None = None,
         backend: str | None = None,
         restore: Iterable[object] = (),
     ) -> None:
@@ -60,6 +61,7 @@ class Adagrad(FusedOptimizer, torch.optim.Adagrad):
         differentiable: bool = False,
         fused: bool | None = None,
         step_size: StepSizeArgument = "default",
+        state_dtype: torch.dtype | None = None,
         backend: str | None = None,
         restore: Iterable[object] = (),
     ) -> None:
@@ -86,6 +88,7 @@ class RMSprop(FusedOptimizer, torch.optim.RMSprop):
         differentiable: bool = False,
         *,
         step_size: StepSizeArgument = "default",
+        state_dtype: torch.dtype | None = None,
         backend: str | None = None,
         restore: Iterable[object] = (),
     ) -> None:
@@ -110,6 +113,7 @@ class Adadelta(FusedOptimizer, torch.optim.Adadelta):
         maximize: bool = False,
         differentiable: bool = False,
         step_size: StepSizeArgument = "default",
+        state_dtype: torch.dtype | None = None,
         backend: str | None = None,
         restore: Iterable[object] = (),
     ) -> None:
@@ -137,6 +141,7 @@ class Adam(FusedOptimizer, torch.optim.Adam):
         fused: bool | None = None,
         decoupled_weight_decay: bool = False,
         step_size: StepSizeArgument = "default",
+        state_dtype: torch.dtype | None = None,
         backend: str | None = None,
         restore: Iterable[object] = (),
     ) -> None:
@@ -163,6 +168,7 @@ class AdamW(FusedOptimizer, torch.optim.AdamW):
         differentiable: bool = False,
         fused: bool | None = None,
         step_size: StepSizeArgument = "default",
+        state_dtype: torch.dtype | None = None,
         backend: str | None = None,
         restore: Iterable[object] = (),
     ) -> None:
@@ -189,6 +195,7 @@ class NAdam(FusedOptimizer, torch.optim.NAdam):
         capturable: bool = False,
         differentiable: bool = False,
         step_size: StepSizeArgument = "default",
+        state_dtype: torch.dtype | None = None,
         backend: str | None = None,
         restore: Iterable[object] = (),
     ) -> None:

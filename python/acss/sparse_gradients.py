@@ -9,6 +9,12 @@ from acss_kernels.sparse import SparseRows, union
 from acss_kernels.torch_private import VERSION
 
 
+def _momentum(state: State, param: Tensor) -> Any:
+    """A code is zero only where its value is."""
+    entry = state.get(param, {})
+    return entry.get("momentum_buffer", entry.get("momentum_buffer_codes"))
+
+
 class SparseGradients:
     def __init__(self) -> None:
         # For each table: the rows that may have momentum, and its buffer and version at the time.
@@ -24,7 +30,7 @@ class SparseGradients:
             return grad.to_dense()
         if not group.get("momentum"):
             return grad
-        buffer = state.get(param, {}).get("momentum_buffer")
+        buffer = _momentum(state, param)
         rows, known_buffer, version = self._moving.get(param, (grad.index, None, None))
         if buffer is None:
             rows = grad.index
@@ -38,7 +44,7 @@ class SparseGradients:
     def note_update(self, state: State) -> None:
         """So that our own edit of a momentum buffer is not taken for somebody else's."""
         for param, (rows, _, _) in self._moving.items():
-            buffer = state.get(param, {}).get("momentum_buffer")
+            buffer = _momentum(state, param)
             if param.grad is not None:
                 is_sparse = param.grad.is_sparse  # a dense gradient may have set any row moving
                 self._moving[param] = (

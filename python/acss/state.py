@@ -6,9 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from acss import coded_state
 from acss.distributed import distribute_like, is_dtensor, local_part, placed_like
 from acss.parameters import Parameters
-from acss_kernels.layout import COUNTERS, Column
+from acss_kernels.layout import COUNTERS, SLOTS, Column
 from acss_kernels.native import extension
 from acss_kernels.rules import UpdateRule
 from acss_kernels.state import empty_state, state_dtypes
@@ -19,6 +20,7 @@ State = dict[Tensor, dict[str, Any]]
 class StateStore:
     def __init__(self, rule: UpdateRule) -> None:
         self.rule = rule
+        self.has_codes = False  # whether any group asks for 8-bit state
         # torch.optim.SGD has no step count. Its momentum starts with the first step, though, and
         # whether that one was skipped is known only on the device.
         self.hidden_steps: dict[Tensor, Tensor] = {}
@@ -31,6 +33,9 @@ class StateStore:
         keys = self.rule.keys
         found = extension.state_columns(state, parameters.tensors, [keys[c] for c in wanted])
         for column, tensors in zip(wanted, found, strict=True):
+            if self.has_codes and (key := self.rule.coded_keys.get(column)):
+                (coded,) = extension.state_columns(state, parameters.tensors, [key])
+                tensors = [c if t is None else t for t, c in zip(tensors, coded, strict=True)]
             columns[column] = tensors if column in COUNTERS else parameters.local(tensors)
         if not self.hidden_steps or Column.STEP not in wanted:
             return
@@ -46,26 +51,62 @@ class StateStore:
         self.hidden_steps = {p: count for p, count in counts if id(p) in parameters.by_id}
         self._hidden_column = None
 
+    def _dtypes(self, param: Tensor, group: dict[str, Any]) -> dict[int, torch.dtype]:
+        dtypes = state_dtypes(self.rule, group, param)
+        if Column.SCALES in dtypes and not coded_state.can_be_coded(self.rule, param):
+            return state_dtypes(self.rule, group | {"state_dtype": torch.bfloat16}, param)
+        return dtypes
+
+    def _key(self, column: int, dtype: torch.dtype) -> str:
+        return (self.rule.coded_keys if dtype == torch.int8 else self.rule.keys)[column]
+
     @torch.no_grad()
     def conform(
         self, state: State, param: Tensor, group: dict[str, Any], unfit: Container[int]
     ) -> None:
         """Makes these columns' tensors anew, with the values that they had if they existed."""
-        entry, dtypes = state[param], state_dtypes(self.rule, group, param)
-        if (
-            Column.LOW_BITS not in dtypes
-            or getattr(entry.get("low_bits"), "dtype", 0) != torch.int16
-        ):
-            entry.pop("low_bits", None)  # torch.optim's loader casts them, which destroys them
+        entry, dtypes = state[param], self._dtypes(param, group)
+        coded_state.resize_low_bits(entry, param, dtypes.get(Column.LOW_BITS))
         if not self.rule.shows_step and Column.STEP in dtypes:
             self._conform_momentum_count(entry, param, dtypes)
             del dtypes[Column.STEP]
+        elif not self.rule.shows_step and entry.keys() <= {"step", "low_bits"}:
+            entry.pop("step", None)  # it only seeded the rounding of a low byte
+        slots = [slot for slot in SLOTS if dtypes.get(slot) == torch.int8]
+        if not (slots and coded_state.is_laid_out_for(self.rule, entry, param, slots)):
+            if coded_state.slots_in(self.rule, entry):
+                unfit = self.rule.keys
+            coded_state.decode(self.rule, entry)
+            if slots:
+                self._encode(entry, param, group, slots)
+                dtypes = {c: t for c, t in dtypes.items() if c not in (*slots, Column.SCALES)}
         for column, dtype in dtypes.items():
-            key = self.rule.keys[column]
-            if column in unfit or entry.get(key) is None:
+            key = self._key(column, dtype)
+            if column == Column.SCALES:
+                entry[key] = _copied_scales(entry[key], param) if column in unfit else entry[key]
+            elif column in unfit or getattr(entry.get(key), "dtype", None) != dtype:
                 value = entry.get(key)
                 value = self.rule.initial_value(column, group) if value is None else value
                 entry[key] = _converted(value, param, column, dtype)
+
+    def _encode(
+        self, entry: dict[str, Any], param: Tensor, group: dict[str, Any], slots: list[int]
+    ) -> None:
+        values = {}
+        for slot in slots:
+            if (value := entry.pop(self.rule.keys[slot], None)) is None:
+                values[slot] = self.rule.initial_value(slot, group)
+            else:
+                values[slot] = local_part(_converted(value, param, slot, torch.float32))
+        entry.update(coded_state.encode(self.rule, param, values))
+
+    def conform_if_unlike(self, state: State, param: Tensor, group: dict[str, Any]) -> None:
+        entry = state[param]
+        wanted = {self._key(c, dtype): dtype for c, dtype in self._dtypes(param, group).items()}
+        wanted.pop("step", None)
+        if any(getattr(entry.get(key), "dtype", None) != dtype for key, dtype in wanted.items()):
+            self.check_shapes(entry, param, self.rule.keys)
+            self.conform(state, param, group, unfit=())
 
     def start_afresh(self, state: State, param: Tensor, group: dict[str, Any]) -> None:
         state.pop(param, None)
@@ -74,18 +115,21 @@ class StateStore:
     def _conform_momentum_count(
         self, entry: dict[str, Any], param: Tensor, dtypes: dict[int, Any]
     ) -> None:
-        count, self._hidden_column = self.hidden_steps.pop(param, entry.pop("step", 1)), None
-        if entry.get(self.rule.keys[Column.STATE0]) is None:
+        keys = self.rule.keys[Column.STATE0], self.rule.coded_keys[Column.STATE0]
+        has_momentum = any(entry.get(key) is not None for key in keys)
+        count = self.hidden_steps.pop(param, entry.pop("step", int(has_momentum)))
+        self._hidden_column = None
+        if Column.STATE0 in dtypes and not has_momentum:
             count = 0
         counter = _converted(count, param, Column.STEP, dtypes[Column.STEP])
-        if dtypes[Column.STATE0] == torch.bfloat16:
-            entry["step"] = counter  # it seeds the state's rounding, so a checkpoint needs it
+        if {torch.bfloat16, torch.int8} & set(dtypes.values()):
+            entry["step"] = counter  # it seeds the rounding, so a checkpoint needs it
         else:
             self.hidden_steps[param] = counter
 
     def check_shapes(self, entry: dict[str, Any], param: Tensor, columns: Iterable[int]) -> None:
-        for column in columns:
-            key = self.rule.keys[column]
+        keys = [(c, self.rule.keys[c]) for c in columns if c != Column.SCALES]
+        for column, key in (*keys, *self.rule.coded_keys.items()):
             if (value := entry.get(key)) is None:
                 continue
             if column in COUNTERS:
@@ -106,6 +150,7 @@ class StateStore:
                 )
             elif _is_freed(local_part(value)):
                 raise ValueError(f"the storage of the state {key!r} has been freed or shrunk")
+        coded_state.check(self.rule, entry, param)
 
 
 def _is_freed(tensor: Tensor) -> bool:
@@ -119,12 +164,20 @@ def _converted(value: Any, param: Any, column: int, dtype: torch.dtype) -> Tenso
     elif column in COUNTERS:
         tensor.copy_(local_part(value).reshape(()))
     else:
-        if is_dtensor(param) and not is_dtensor(value):
-            from torch.distributed.tensor import distribute_tensor
-
-            value = distribute_tensor(
-                value, param.device_mesh, param.placements, src_data_rank=None
-            )
-        value = local_part(placed_like(value, param))
+        value = _own_shard(value, param)
         tensor.copy_(value.to_dense() if value.is_sparse else value)
     return tensor if column in COUNTERS else distribute_like(tensor, param)
+
+
+def _copied_scales(scales: Tensor, param: Tensor) -> Tensor:
+    with torch.inference_mode(False):
+        own = _own_shard(scales, param).to(local_part(param).device, copy=True).contiguous()
+    return distribute_like(own, param, scales.shape)
+
+
+def _own_shard(value: Tensor, param: Any) -> Tensor:
+    if is_dtensor(param) and not is_dtensor(value):
+        from torch.distributed.tensor import distribute_tensor
+
+        value = distribute_tensor(value, param.device_mesh, param.placements, src_data_rank=None)
+    return local_part(placed_like(value, param))

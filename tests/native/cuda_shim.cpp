@@ -29,6 +29,7 @@ static Index threadIdx, blockIdx;
 
 static void __syncthreads();
 static double __shfl_down_sync(unsigned, double value, int lanes);
+static uint32_t __shfl_xor_sync(unsigned, uint32_t value, int lanes);
 template <class Word>
 static void __stwb(Word* at, Word value) {
   *at = value;
@@ -110,11 +111,19 @@ bool run_block() {
 
 static void __syncthreads() { wait(block_barrier, kThreads); }
 
-static double __shfl_down_sync(unsigned, double value, int lanes) {
+static double value_of_thread(int other, double own) {
   double* values = exchanged[fibers[threadIdx.x].shuffles++ % 2];
-  values[threadIdx.x] = value;
+  values[threadIdx.x] = own;
   wait(warp_barriers[threadIdx.x / kWarp], kWarp);
-  return threadIdx.x % kWarp + lanes < kWarp ? values[threadIdx.x + lanes] : value;
+  return other / kWarp == threadIdx.x / kWarp ? values[other] : own;
+}
+
+static double __shfl_down_sync(unsigned, double value, int lanes) {
+  return value_of_thread(threadIdx.x + lanes, value);
+}
+
+static uint32_t __shfl_xor_sync(unsigned, uint32_t value, int lanes) {
+  return uint32_t(value_of_thread(threadIdx.x ^ lanes, value));
 }
 
 // Returns 1 if the threads deadlock.

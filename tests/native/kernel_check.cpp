@@ -18,7 +18,9 @@ auto filled(int64_t size, typename Codec::Real value) {
 template <class Storage>
 bool check(int64_t rule, int64_t storage, int64_t size, uint64_t& hash) {
   using Weight = typename Storage::Weight;
-  auto w = filled<Weight>(size, 1), saved = filled<Weight>(size, 0), low = saved;
+  auto w = filled<Weight>(size, 1), saved = filled<Weight>(size, 0);
+  std::vector<typename Storage::LowRaw> low(size + 1);
+  std::vector<uint16_t> scales(size + kCodedSlots);
   auto g = filled<typename Storage::Grad>(size, 1),
        probe_g = filled<typename Storage::Grad>(size, 0.5);
   auto s0 = filled<typename Storage::State>(size, 0), s1 = s0, s2 = s0;
@@ -26,13 +28,14 @@ bool check(int64_t rule, int64_t storage, int64_t size, uint64_t& hash) {
   typename Storage::Real mu_product = 1;
   void* low_bits = Weight::kHasLowBits ? low.data() : nullptr;
   std::vector<Row> rows{{{w.data(), g.data(), probe_g.data(), saved.data(), low_bits, s0.data(),
-                          s1.data(), s2.data(), &step, &mu_product},
+                          s1.data(), s2.data(), scales.data(), &step, &mu_product},
                          size,
                          0,
                          0,
                          0,
                          storage,
-                         1}};
+                         1,
+                         size ? size : 1}};
   const std::vector<Group> groups{
       {0.125, 1, 0, 0, {rule ? 0.5 : 0, rule ? 0.25 : 0, 0.125, 0}, nullptr, 0}};
   Sums sums[2];
@@ -55,8 +58,9 @@ bool check(int64_t rule, int64_t storage, int64_t size, uint64_t& hash) {
       sums[1].a == size && sums[1].b == size / 4.0 && step == 2 && Weight::widen(w[size]) == 1;
   for (int64_t i = 0; i < size; ++i) {
     float value = float(Weight::widen(w[i]));
-    if constexpr (Weight::kHasLowBits) value = Weight::join(w[i], low[i]);
-    right &= w[i] == w[0] && (rule ? value < 1 : value == 0.5f);
+    if constexpr (Weight::kHasLowBits) value = Weight::join(w[i], sign_extend(low[i]));
+    // 8-bit state has another dither at each place in a block.
+    right &= w[i] == w[Storage::kIsCoded ? i % kBlock : 0] && (rule ? value < 1 : value == 0.5f);
     hash = hash * 31 + bits_of(value);
   }
   if (!right)

@@ -1,0 +1,69 @@
+// The CPU's update of a part of one row.
+#pragma once
+
+#include "cpu/spans.h"
+#include "update.h"
+
+namespace acss {
+namespace {
+
+bool starts_a_line(const void* data) { return reinterpret_cast<uintptr_t>(data) % 64 == 0; }
+
+// Updates a vector of weights at a time. The loops take a copy of it, which no store can alias, so
+// that it stays in registers.
+template <class Rule, class Storage>
+struct Updater {
+  using Weight = typename Storage::Weight;
+  using WeightRaw = typename Weight::Raw;
+  using LowRaw = typename Storage::LowRaw;
+  using StateRaw = typename Storage::State::Raw;
+  static constexpr int kWidth = kVectorBytes / sizeof(typename Storage::Real);
+  // The narrow state of float64 weights fills only half of its vector.
+  using States = Vector<StateRaw, kVectorBytes / sizeof(typename Storage::State::Real)>;
+
+  Streams row;
+  Factors<Rule, typename Storage::Real> k;
+  bool streams_weights, streams_copy;
+
+  Updater(const Streams& own, const RowStep& step, bool is_probe, bool streams)
+      : row(own),
+        k(step, is_probe),
+        streams_weights(streams && row.source != row.weight && starts_a_line(row.weight)),
+        streams_copy(streams && starts_a_line(row.copy)) {}
+
+  // Takes the state as it was, and leaves it as it should be stored.
+  ACSS_INLINE void operator()(int64_t at, int64_t count, States (&state)[kSlots]) const {
+    const bool has_low_bits = Weight::kHasLowBits && row.low_bits;
+    Element<Vector<WeightRaw, kWidth>, Vector<LowRaw, kWidth>, States> element{
+        {}, {}, {state[0], state[1], state[2]}};
+    const auto before = element.weight = read<WeightRaw, kWidth>(row.source, at, count);
+    if (has_low_bits) element.low_bits = read<LowRaw, kWidth>(row.low_bits, at, count);
+    advance<Rule, Storage>(element, read<typename Storage::Grad::Raw, kWidth>(row.grad, at, count),
+                           k);
+    for (int s = 0; s < kSlotsOf<Rule>; ++s) state[s] = element.state[s];
+    write(row.weight, at, count, element.weight, streams_weights);
+    if (k.is_probe) {
+      if (row.copy) write(row.copy, at, count, before, streams_copy);
+    } else if (has_low_bits) {
+      write(row.low_bits, at, count, element.low_bits);
+    }
+  }
+};
+
+template <class Rule, class Storage>
+void update_span(const Updater<Rule, Storage> update, int64_t begin, int64_t end) {
+  using Own = Updater<Rule, Storage>;
+  using Raw = typename Own::StateRaw;
+  const auto& slots = update.row.state;
+  for_each_vector<Own::kWidth>(begin, end, [&](int64_t at, int64_t count) ACSS_LAMBDA {
+    typename Own::States state[kSlots] = {};
+    for (int s = 0; s < kSlotsOf<Rule>; ++s)
+      if (slots[s]) state[s] = read<Raw, sizeof state[s] / sizeof(Raw)>(slots[s], at, count);
+    update(at, count, state);
+    for (int s = 0; s < kSlotsOf<Rule>; ++s)
+      if (slots[s] && !update.k.is_probe) write(slots[s], at, count, state[s]);
+  });
+}
+
+}  // namespace
+}  // namespace acss
