@@ -24,8 +24,9 @@ def run_example(monkeypatch, capsys):
 
 def test_digits(run_example):
     output = run_example("digits")
-    assert float(re.search(r"accuracy: ([\d.]+)%", output)[1]) > 95
-    assert re.search(r"Backend: (cpu|cuda|triton)\nSpeed-up over eager PyTorch: [\d.]+×", output)
+    assert min(map(float, re.findall(r"accuracy ([\d.]+)%", output))) > 95
+    assert re.search(r"Speed-up over PyTorch: [\d.]+×", output) and "bit for bit: True" in output
+    assert float(re.search(r"PyTorch's weights: (\S+)", output)[1]) < 1e-2
 
 
 def final_losses(output):

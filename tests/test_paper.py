@@ -149,16 +149,16 @@ def test_a_probe_needs_two_more_buffers_and_nothing_between_probes():
 
 
 def test_the_learning_rate_sweep(data, tmp_path, monkeypatch):
-    task = lr_sweep.TASKS["softmax_regression"](data)
-    task.evaluations = 24
-    monkeypatch.setitem(lr_sweep.TASKS, "softmax_regression", lambda data: task)
+    task = lr_sweep.TASKS["softmax_constant_lr"](data)
+    task.steps = 24
+    monkeypatch.setitem(lr_sweep.TASKS, "softmax_constant_lr", lambda data: task)
     monkeypatch.setattr(lr_sweep, "LRS", np.array([1e-4, 1.0]))
     lr_sweep.main(
         [
             "--data",
             str(data),
             "--task",
-            "softmax_regression",
+            "softmax_constant_lr",
             "--seeds",
             "1",
             "--out",

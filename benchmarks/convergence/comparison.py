@@ -3,6 +3,7 @@
 from functools import cached_property, partial
 from pathlib import Path
 from statistics import fmean
+from typing import Any
 
 from benchmarks.convergence import methods
 from benchmarks.convergence.tasks import TASKS
@@ -25,14 +26,17 @@ class Comparison:
     def task(self) -> Task:
         return TASKS[self.name](self._data)
 
-    def loss(self, method: methods.Optimizer, seeds: int | None = None, **options: float) -> float:
-        """The mean held-out loss, over the task's own number of seeds by default."""
+    def loss(self, method: methods.Optimizer, seeds: int | None = None, **options: Any) -> float:
+        return fmean(self.losses(method, seeds, **options))
+
+    def losses(self, method: methods.Optimizer, seeds: int | None, **options: Any) -> list[float]:
+        """The held-out loss of each seed, of which the task has its own number by default."""
         settings = {"task": self.name, "method": method.__name__, **options}
         run = partial(train, self.task, partial(method, **options))
-        return fmean(
+        return [
             self._results.get(settings | {"seed": seed}, partial(run, seed))
             for seed in range(seeds or self.task.seeds)
-        )
+        ]
 
     def tuned(self, method: methods.Optimizer) -> tuple[float, float]:
         """The best loss and its lr. The search walks downhill on one seed, and then on all."""

@@ -35,6 +35,11 @@ def sgd(params: Params, task: Task, lr: float) -> Any:
     return torch.optim.SGD(params, lr, fused=True, **sgd_options(task))
 
 
+def adamw_narrow(params: Params, task: Task, lr: float, state: str) -> Any:
+    state_dtype = getattr(torch, state)
+    return acss.AdamW(params, lr, step_size=None, state_dtype=state_dtype, **adamw_options(task))
+
+
 def adamw_auto(params: Params, task: Task) -> Any:
     return acss.AdamW(params, step_size=acss.AutoLR(steps=task.steps), **adamw_options(task))
 

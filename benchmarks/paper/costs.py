@@ -37,6 +37,7 @@ def contenders(name: str) -> dict[str, Make]:
         "Eager ACSS": lambda params: peers.EagerAcss(base(params, "loop")),
         "`probe_every=1`": ours(acss.Curvature()),
         "`probe_every=10`": ours(acss.Curvature(probe_every=CYCLE)),
+        '`"auto"`': ours(acss.Curvature(probe_every="auto")),
         "`AutoLR`": ours(acss.AutoLR()),
     }
 

@@ -23,6 +23,8 @@ STEP_SIZES = {
     "Polyak": acss.Polyak(max_step=1e-3),
     "StronglyAdapted": acss.StronglyAdapted(),
     "AutoLR": acss.AutoLR(),
+    "SharpnessAware": acss.SharpnessAware(),
+    "Curvature, auto": acss.Curvature(probe_every="auto"),
 }
 LR = 1e-3
 
@@ -36,6 +38,7 @@ class Case:
     interface: str = "closure"  # or "measure", "step", "op", "checkpoint"
     variation: str = ""  # or "groups", "channels-last", "fresh"
     device: str = "cpu"
+    state_dtype: torch.dtype | None = None
 
     @property
     def elements(self) -> int:
@@ -44,19 +47,16 @@ class Case:
     @property
     def floor_bytes(self) -> float:
         """What the step must read and write, at the least."""
-        state = OPTIMIZERS[self.optimizer][2]
-        low_bits = self.dtype.itemsize == 2
-        update, probe = 3 + 2 * state + 2 * low_bits, 4 + 2
-        words = {
-            "None": update,
-            "Curvature": probe + update,
-            "StronglyAdapted": 1 + probe + update,
-        }.get(self.step_size, 1 + update)
-        if self.interface == "measure" and self.step_size in ("Curvature", "StronglyAdapted"):
-            words += 3  # the weights are restored, and ‖g‖ is taken again
-        if self.interface == "checkpoint":
-            words = 2 * (state + low_bits)
-        return words * self.elements * self.dtype.itemsize
+        word, state_dtype = self.dtype.itemsize, self.state_dtype
+        low_bits = 0 if word > 2 else 1 if state_dtype == torch.int8 else 2
+        kept = OPTIMIZERS[self.optimizer][2] * (state_dtype or self.dtype).itemsize + low_bits
+        # In words, beside the update's three: the sums, and a probe's four.
+        words = {"None": 0, "Curvature": 2 + 4, "StronglyAdapted": 3 + 4, "SharpnessAware": 1 + 4}
+        extra = words.get(self.step_size, 1)
+        if self.interface == "measure" and extra > 1:
+            extra += 2 if self.step_size == "SharpnessAware" else 3  # the weights are restored
+        moved = 0 if self.interface == "checkpoint" else (3 + extra) * word
+        return (moved + 2 * kept) * self.elements
 
     def module(self) -> nn.Module:
         if self.shapes in MODELS:
@@ -87,6 +87,8 @@ class Case:
     ) -> Timed:
         params, grads, probe_grads = self.tensors(module := self.module())
         optimizer, loss = make(self._groups(params), module), torch.ones((), device=self.device)
+        if self.step_size == "Curvature, auto":  # far above the cap, as at the paper's rate
+            probe_grads = [grad * 0.999 for grad in grads]
         example = MODELS[self.shapes].example.to(self.device) if self.shapes in MODELS else None
         # As with newly allocated gradients, the addresses differ from the last step's.
         spares = [[g.clone() for g in grads], grads] if self.variation == "fresh" else None
@@ -113,6 +115,7 @@ class Case:
     def ours(self, backend: str | None = None) -> Timed:
         name, options, _ = OPTIMIZERS[self.optimizer]
         options = options | {"lr": LR, "step_size": STEP_SIZES[self.step_size], "backend": backend}
+        options["state_dtype"] = self.state_dtype
         if self.interface == "op":
             return self._op(backend)
         steps = {
@@ -123,15 +126,16 @@ class Case:
         timed = self._timed(lambda groups, _: getattr(acss, name)(groups, **options), step)
         if self.steps_per_call == 1:
             return timed
-        # Its first 500 steps sample more often, which this leaves in the figure for large models.
+        # Their first 500 steps do more, which this leaves in the figure for large models.
         for _ in range(500 if self.elements < 5e6 else 0):
             timed()
         return lambda: [timed() for _ in range(self.steps_per_call)]
 
     @property
     def steps_per_call(self) -> int:
-        """AutoLR samples the weights on every 16th step."""
-        return 16 if self.step_size == "AutoLR" and self.interface != "checkpoint" else 1
+        """These rules do more on some steps than on others."""
+        is_uneven = self.step_size in ("AutoLR", "Curvature, auto")
+        return 16 if is_uneven and self.interface != "checkpoint" else 1
 
     def _op(self, backend: str | None) -> Timed:
         name, options, _ = OPTIMIZERS[self.optimizer]
@@ -139,7 +143,7 @@ class Case:
             options = {"weight_decay": 0.01, "decoupled_weight_decay": True}
         rule, lr = getattr(acss, name).update_rule.name, torch.tensor(LR)
         params, grads, probe_grads = self.tensors(self.module())
-        state = acss_kernels.new_state(rule, params, **options)
+        state = acss_kernels.new_state(rule, params, state_dtype=self.state_dtype, **options)
         values = acss_kernels.rule_options(rule, **options)
         if self.step_size == "None":
             return lambda: torch.ops.acss.update(
@@ -158,9 +162,10 @@ class Case:
     def peer(self, mode: str, wrapper: type[peers.EagerAcss] = peers.ForeachAcss) -> Timed:
         """Stock PyTorch's version. AutoLR's peer is the plain optimizer; Polyak's normalizes."""
         name, options, _ = OPTIMIZERS[self.optimizer]
-        probes = (
-            self.step_size in ("Curvature", "StronglyAdapted") and self.interface != "checkpoint"
-        )
+        rule = STEP_SIZES[self.step_size]
+        probes = rule is not None and rule.probes and self.interface != "checkpoint"
+        if self.step_size == "SharpnessAware":
+            wrapper = peers.ForeachSam
 
         def make(groups: Any, module: nn.Module) -> Any:
             optimizer = peers.stock(name, groups, mode, lr=LR, **options)

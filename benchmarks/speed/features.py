@@ -33,6 +33,7 @@ def pairs(shapes: str) -> Iterator[tuple[str, Timed, Timed, int]]:
         ("None", "fused AdamW"),
         ("Clipped", "`clip_grad_norm_` + fused AdamW"),
         ("AutoLR", "fused AdamW"),
+        ("SharpnessAware", "foreach SAM + fused AdamW"),
     ):
         case = Case(shapes, step_size=rule)
         yield f"`{rule}` / {peer}", case.ours(), case.peer("fused"), case.steps_per_call

@@ -32,6 +32,8 @@ def sample(generator: random.Random, shapes: list[str]) -> Case:
     interfaces += ["step"] * 3 * (step_size in ("None", "Normalized", "Clipped", "AutoLR"))
     interface = generator.choice(interfaces)
     variation = generator.choice(["", "channels-last"] + ["groups", "fresh"] * (interface != "op"))
+    state_dtypes = [None, None, torch.float32, torch.bfloat16, torch.int8, torch.int8]
+    state_dtype = generator.choice(state_dtypes[: 4 if optimizer == "AMSGrad" else None])
     return Case(
         generator.choice(shapes),
         optimizer,
@@ -39,13 +41,14 @@ def sample(generator: random.Random, shapes: list[str]) -> Case:
         generator.choice(DTYPES),
         interface,
         variation,
+        state_dtype=state_dtype,
     )
 
 
 def measure(case: Case, threads: int, bandwidth: Bandwidth, seconds: float) -> dict[str, Any]:
     torch.set_num_threads(threads)
     device = torch.device(case.device)
-    modes = peers.fastest_modes(OPTIMIZERS[case.optimizer][0], device)
+    modes = peers.fastest_modes(OPTIMIZERS[case.optimizer][0], device, case.dtype)
     # One peer at a time on the largest shapes, for memory: fused where it exists, else the loop.
     modes = modes if case.elements < 5e7 else [modes[0] if "fused" in modes else "loop"]
     contenders = {"ours": case.ours(), **{mode: case.peer(mode) for mode in modes}}
@@ -54,6 +57,8 @@ def measure(case: Case, threads: int, bandwidth: Bandwidth, seconds: float) -> d
     ours = times["ours"] / case.steps_per_call
     return asdict(case) | {
         "dtype": str(case.dtype).removeprefix("torch."),
+        "state_dtype": str(case.state_dtype).removeprefix("torch."),
+        "elements": case.elements,
         "threads": threads,
         "ms": ours * 1e3,
         "speedup": min(times[mode] for mode in modes) / ours,
@@ -86,7 +91,16 @@ def report(cells: list[dict[str, Any]], count: int) -> str:
             ["Step size", "Cells", "Speed-up (min / median / max)", "Share of the floor"], summary
         )
     ]
-    names = ["shapes", "optimizer", "step_size", "dtype", "interface", "variation", "threads"]
+    names = [
+        "shapes",
+        "optimizer",
+        "step_size",
+        "dtype",
+        "state_dtype",
+        "interface",
+        "variation",
+        "threads",
+    ]
     for figure, form in (("speedup", ".2f"), ("of_floor", ".0%")):
         worst = sorted((c for c in cells if c[figure]), key=lambda cell: cell[figure])[:count]
         rows = [

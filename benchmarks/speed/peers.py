@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-R_MAX = 10.0
+R_MAX, RHO = 10.0, 0.05
 Closure = Callable[[], Any]
 
 
@@ -16,8 +16,10 @@ def stock(name: str, groups: Any, mode: str, **options: Any) -> torch.optim.Opti
     return getattr(torch.optim, name)(groups, **options, **flags)
 
 
-def fastest_modes(name: str, device: torch.device) -> list[str]:
+def fastest_modes(name: str, device: torch.device, dtype: torch.dtype = torch.float32) -> list[str]:
     is_fused = name in ("SGD", "Adam", "AdamW") or (name == "Adagrad" and device.type == "cpu")
+    # torch 2.13's fused SGD leaves most of a 16-bit weight unchanged on the CPU.
+    is_fused &= not (name == "SGD" and device.type == "cpu" and dtype.itemsize == 2)
     return ["fused"] * is_fused + ["foreach"] + ["loop"] * (device.type == "cpu")
 
 
@@ -101,6 +103,19 @@ class ForeachAcss(EagerAcss):
         for param, grad in zip(self.params, grads, strict=True):
             param.grad = grad
         scaled_step(self.optimizer, grads, scale)
+
+
+class ForeachSam(ForeachAcss):
+    """SAM with a copy of the weights, since subtracting the move again would not restore them."""
+
+    def probe(self, grads: list[Tensor]) -> None:
+        torch._foreach_copy_(self.saved, self.params)
+        # The CPU can read the norm without waiting, and so spare a sweep that scales g.
+        torch._foreach_add_(self.params, grads, alpha=RHO / (total_norm(grads).item() + 1e-12))
+
+    def update(self, grads: list[Tensor], probe_grads: list[Tensor]) -> None:
+        torch._foreach_copy_(self.params, self.saved)
+        self.optimizer.step()
 
 
 def total_norm(tensors: list[Tensor]) -> Tensor:
