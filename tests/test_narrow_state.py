@@ -379,3 +379,14 @@ def test_the_ops_give_the_optimizers_bits(case, rule, dtype, state_dtype):
     for step in range(3):
         update(twins, gradients(twins, step), state, [], rule, options=values)
     assert_same(params, twins)
+
+
+def test_the_ops_refuse_codes_without_their_scales():
+    params, options = fresh(shapes=SHAPES[:1]), acss_kernels.rule_options("sgd", momentum=0.9)
+    state = acss_kernels.new_state("sgd", params, momentum=0.9, state_dtype=INT8)
+    update = partial(torch.ops.acss.update, params, gradients(params, 0))
+    with pytest.raises(TypeError, match=r"dtype torch\.int8"):
+        update(state[:2], [], "sgd", torch.tensor(0.1), options)
+    with pytest.raises(ValueError, match="scales"):
+        update([*state[:2], state[2][1:], state[3]], [], "sgd", torch.tensor(0.1), options)
+    assert_same(params, fresh(shapes=SHAPES[:1]))

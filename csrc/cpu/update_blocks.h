@@ -38,8 +38,9 @@ struct BlockBatch {
       for (int part = 0; part < kBlock / kWidth; ++part)
         visit(part, place.first + part * kWidth, kWidth);
     } else {
-      for (int part = 0; part * kWidth < place.size; ++part)
-        visit(part, place.first + part * kWidth, smaller(kWidth, place.size - part * kWidth));
+      for_each_vector<kWidth>(0, place.size, [&](int64_t at, int64_t count) ACSS_LAMBDA {
+        visit(int(at / kWidth), place.first + at, count);
+      });
     }
   }
 

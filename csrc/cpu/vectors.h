@@ -109,9 +109,14 @@ ACSS_INLINE Doubles converted(Floats x, Doubles) {
 }
 ACSS_INLINE Floats converted(Doubles x, Floats) {
   const HalfFloats half = __builtin_convertvector(x, HalfFloats);
-  Floats whole{};
-  memcpy(&whole, &half, sizeof half);
-  return whole;
+  // Going through memory would stall on every vector.
+#if defined(__AVX512F__)
+  return _mm512_insertf32x8(Floats{}, half, 0);
+#elif defined(__AVX2__)
+  return _mm256_insertf128_ps(Floats{}, half, 0);
+#else
+  return Floats{half[0], half[1]};
+#endif
 }
 
 // Every second lane of `x` and then of `y`, starting with lane kFirst.
@@ -144,6 +149,12 @@ template <class V>
 ACSS_INLINE V load(const void* from, int64_t bytes = sizeof(V)) {
   V vector{};
 #ifdef __AVX512F__
+  // The narrow state of float64 weights. A masked load would wait for the last store beside it.
+  if (__builtin_constant_p(bytes) && bytes == sizeof(V) / 2) {
+    const auto* half = static_cast<const __m128i*>(from);
+    if constexpr (sizeof(V) == 32) return V(_mm256_zextsi128_si256(_mm_loadu_si128(half)));
+    if constexpr (sizeof(V) == 16) return V(_mm_loadl_epi64(half));
+  }
   if (bytes < int64_t(sizeof(V))) {
     const __m512i wide = _mm512_maskz_loadu_epi8((1ull << bytes) - 1, from);
     memcpy(&vector, &wide, sizeof(V));
@@ -158,6 +169,7 @@ ACSS_INLINE V load(const void* from, int64_t bytes = sizeof(V)) {
 template <class V>
 ACSS_INLINE void store(void* to, V vector, int64_t bytes, [[maybe_unused]] bool streams = false) {
   [[maybe_unused]] const bool is_whole = bytes == sizeof(V);
+  if (__builtin_constant_p(bytes) && !is_whole) return void(memcpy(to, &vector, bytes));
 #ifdef __AVX512F__
   if constexpr (sizeof(V) == 64) {
     if (!is_whole) return _mm512_mask_storeu_epi8(to, (1ull << bytes) - 1, __m512i(vector));

@@ -251,7 +251,8 @@ void Table::read_row(int rule, int state_format, PyObject* const* items, Row& ro
     }
     const TensorView& view = operand.view;
     const bool is_scalar = column >= kStep;
-    const bool is_uncodable = column == kState2 && formats_of(storage).state == kInt8;
+    const bool is_uncodable = formats_of(storage).state == kInt8 &&
+                              (column == kState2 || (column == kState0 && !items[kScales]));
     const AddressBook::Cell cell{int32_t(row.index), column};
     const int64_t reach = view.reach();
     // A storage that is freed or shrunk moves, so one that has not moved is still whole.

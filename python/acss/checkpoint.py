@@ -81,6 +81,7 @@ class Loader:
         self._store = StateStore(rule)
         self._state: State = defaultdict(dict)
         self._entry: dict[str, Any] | None = None
+        self._accepted_keys: set[str] = set()  # of the last entry, which most others share
 
     def check_and_take(self, _: object, state_dict: dict[str, Any]) -> dict[str, Any]:
         if not {"state", "param_groups"} <= state_dict.keys():
@@ -113,6 +114,8 @@ class Loader:
 
     def _check_keys(self, entry: dict[str, Any], index: Any, param: Any, group: Any) -> None:
         rule = self._store.rule
+        if entry.keys() == self._accepted_keys:
+            return
         required = set() if entry.keys() <= {"low_bits", "low_byte", "step"} else {Column.STATE0}
         if rule.shows_step:
             # State that only an option needs, such as AMSGrad's, may be switched on later.
@@ -124,6 +127,7 @@ class Loader:
                 f"state_dict's state for parameter {index} lacks {missing}: "
                 "is it another optimizer's?"
             )
+        self._accepted_keys = set(entry)
 
     def install(self, stepper: Stepper) -> None:
         """Call after torch.optim's loader."""

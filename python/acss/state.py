@@ -15,6 +15,7 @@ from acss_kernels.rules import UpdateRule
 from acss_kernels.state import empty_state, state_dtypes
 
 State = dict[Tensor, dict[str, Any]]
+_LARGE = 1 << 19  # elements, from which a tensor gains from the huge pages of `empty_state`
 
 
 class StateStore:
@@ -158,6 +159,8 @@ def _is_freed(tensor: Tensor) -> bool:
 
 
 def _converted(value: Any, param: Any, column: int, dtype: torch.dtype) -> Tensor:
+    if type(value) is Tensor and _can_be_cloned(value, param, column, dtype):
+        return value.clone()  # a third of the time, which counts over thousands of small tensors
     tensor = empty_state(local_part(param), column, dtype)
     if not isinstance(value, Tensor):
         tensor.fill_(complex(value, value) if tensor.is_complex() else value)
@@ -167,6 +170,15 @@ def _converted(value: Any, param: Any, column: int, dtype: torch.dtype) -> Tenso
         value = _own_shard(value, param)
         tensor.copy_(value.to_dense() if value.is_sparse else value)
     return tensor if column in COUNTERS else distribute_like(tensor, param)
+
+
+def _can_be_cloned(value: Tensor, param: Any, column: int, dtype: torch.dtype) -> bool:
+    if value.dtype != dtype or value.device != param.device or torch.is_inference_mode_enabled():
+        return False
+    if column in COUNTERS:
+        return not value.dim()
+    is_small = value.layout == torch.strided and value.numel() < _LARGE
+    return is_small and value.stride() == param.stride() and not is_dtensor(param)
 
 
 def _copied_scales(scales: Tensor, param: Tensor) -> Tensor:

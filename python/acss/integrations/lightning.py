@@ -58,7 +58,7 @@ class _MicroBatch:
 
 
 class ProbeCallback(*(package.Callback for package in _PACKAGES)):  # type: ignore[misc]
-    """Replays each step's batches for the probe, and logs `acss/ratio` and `acss/lr`."""
+    """Replays each step's batches for the probe, and logs the rule's figures."""
 
     def __init__(self) -> None:
         self._wrappers = ExitStack()

@@ -38,7 +38,7 @@ class ProbeMixin:
         class Trainer(acss.transformers.ProbeMixin, trl.SFTTrainer): ...
 
     The constructor gains `step_size`. The optimizer that the class would have made is replaced by
-    its acss namesake with that rule, and the logs gain `acss/ratio` and `acss/lr`.
+    its acss namesake with that rule, and the logs gain the rule's figures.
     """
 
     # The Trainer's.
