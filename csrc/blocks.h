@@ -62,14 +62,10 @@ ACSS_LANEWISE V scale_for(V packed_extremes, bool is_square) {
   const V largest = smaller_of(packed_extremes, V{} + kLargestSize) | 0xffff;
   const V top = largest >> 23, smallest = (~packed_extremes & 0xffff) >> 7;
   const V octaves = top - smaller_of(smallest, top);
-  V exponent = top - octaves;
-  if (!is_square) {
-    // Momentum that has decayed to 2^-28 of its neighbours' is dropped. A square never is, because
-    // the step divides by it.
-    exponent = octaves > 28 ? top - 28 : exponent;
-    // In a narrow block the smallest momentum is small by chance, and may have fewer digits.
-    exponent = octaves <= 8 ? exponent + 2 : exponent;
-  }
+  // A wider grid would have under two bits of precision, and its noise would lengthen steps.
+  V exponent = top - smaller_of(octaves, V{} + (is_square ? 60u : 28u));
+  // In a narrow block the smallest momentum is small by chance, and may have fewer digits.
+  if (!is_square) exponent = octaves <= 8 ? exponent + 2 : exponent;
   const V base = (exponent > 1 ? exponent : 1u) << 23;
   const V span = bits_of(float_of(largest) + float_of(base)) - base;
   // The smallest shift, from 12 up, at which the largest code can still be rounded up.
@@ -98,8 +94,8 @@ ACSS_INLINE Bits encoded(V x, Grid<Bits> grid, bool is_square, Bits dither) {
   const Bits size = smaller_of(size_bits(x), Bits{} + kLargestSize);
   const auto offset = (dither >> (32 - grid.shift)) - grid.base;
   const auto code = (bits_of(float_of(size) + float_of(grid.base)) + offset) >> grid.shift;
-  if (is_square) return code;
-  // Rounded up, a momentum below the grid could be far larger than its own square allows.
+  // Below the grid, a square is rounded up and a momentum dropped. Both can only shorten a step.
+  if (is_square) return larger_of(code, smaller_of(size, Bits{} + 1u));
   const Bits quarter_of_base = larger_of(grid.base, Bits{} + (2u << 23)) - (2u << 23);
   return (size < quarter_of_base ? 0u : code) | (bits_of(x) >> 24 & 0x80u);
 }

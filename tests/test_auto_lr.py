@@ -188,12 +188,12 @@ def test_it_shows_its_ceiling_and_its_judgement_which_can_be_overruled(weights, 
 
 def test_sgd_keeps_slowing_down_on_larger_trained_models():
     """Its step gathers in a few elements, so its length must not grow with their number."""
-    lengths = []
+    ceilings = []
     for rows in (5_000, 20_000):
         optimizer = HEAVY_BALL([param := trained_looking(rows, 1000)])
         push(optimizer, [param])
-        lengths.append(optimizer.stats.ceiling * optimizer.stats.grad_norm)
-    assert (lengths[1] / lengths[0]).item() == pytest.approx(0.5, rel=0.05)
+        ceilings.append(optimizer.stats.ceiling.item())  # for a gradient clipped to one norm
+    assert ceilings[1] / ceilings[0] == pytest.approx(0.5, rel=0.05)
 
 
 def test_fresh_weights_of_every_kind_look_fresh():

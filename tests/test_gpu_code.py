@@ -20,10 +20,11 @@ pytest.importorskip("triton")
 each_gpu_backend = pytest.mark.parametrize("target", ["cuda", "triton"], indirect=True)
 
 
-# Kernels whose loads are narrow: with 8-bit state, with float64 weights and narrower state, and in
-# Triton with bfloat16 state for float32 gradients. CUDA's names are mangled.
+# Kernels whose accesses are narrow, by their names in Triton and their mangled ones in CUDA.
 UNTUNED = re.compile(
-    r"int8|(FormatE|LS\d_)5E|FormatE1EEES\d_NS|float64 torch.b?float[13]|16 torch.float32 torch.b"
+    r"int8|(FormatE|LS\d_)5E"  # 8-bit state
+    r"|float64 torch.b?float[13]|FormatE1EEES\d_NS"  # float64 weights with narrower state
+    r"|16 torch.float32 torch.b|16ENS_9FullWidthIfLNS_6FormatE0EEE(NS_8B|S4_)"  # 16, 32 and 16 bits
 )
 
 

@@ -195,14 +195,13 @@ def test_slow_averages_follow_the_gradient_down_and_up(spread, noise, name, stat
 
 @pytest.mark.parametrize("spike", [1e2, 1e4, 1e8, 1e15, 1e30])
 @pytest.mark.parametrize("noise", [0, 1])
-def test_one_huge_gradient_leaves_its_neighbours_steps_alone(spike, noise):
+def test_one_huge_gradient_never_blows_up_its_neighbours_steps(spike, noise):
     grads = 1e-3 * (1 + noise * torch.randn(700, 64, 64))
     grads[50, :, 0] *= spike
     right, found = (steps_of(grads, dtype)[:, :, 1:] for dtype in (None, INT8))
-    assert found.abs().max() < (1.6 if spike < 1e15 else 4) * right.abs().max()
-    assert found[-50:].mean().item() == pytest.approx(
-        right[-50:].mean().item(), rel=0.05 if spike < 1e15 else 0.4
-    )
+    assert found.abs().max() < 1.6 * right.abs().max()
+    if spike <= 1e8:  # beyond about 1e10 they are held back
+        assert found[-50:].mean().item() == pytest.approx(right[-50:].mean().item(), rel=0.05)
 
 
 @pytest.mark.parametrize("width", [4, 64])

@@ -106,7 +106,13 @@ def test_plain_rule_on_pytorchs_own_inputs(target, name, dtype):
 @pytest.mark.parametrize("name", NAMES)
 def test_arguments_are_the_namesakes(name):
     ours, theirs = getattr(acss, name), getattr(torch.optim, name)
-    expected = [*inspect.signature(theirs).parameters, "step_size", "backend", "restore"]
+    expected = [
+        *inspect.signature(theirs).parameters,
+        "step_size",
+        "state_dtype",
+        "backend",
+        "restore",
+    ]
     assert list(inspect.signature(ours).parameters) == expected
     params = [torch.ones(2)]
     assert ours(params).defaults == theirs(params).defaults

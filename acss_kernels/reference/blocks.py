@@ -59,8 +59,8 @@ def encode(
     largest = size.amax(2, keepdim=True) | 0xFFFF
     top, smallest = largest >> 23, ((size - 1) & 0x7FFFFFFF).amin(2, keepdim=True) >> 23
     exponent = torch.minimum(smallest, top)
+    exponent = torch.maximum(exponent, top - (60 if is_square else 28))
     if not is_square:
-        exponent = torch.maximum(exponent, top - 28)
         exponent = torch.where(top - exponent <= 8, exponent + 2, exponent)
     base = exponent.clamp(min=1) << 23
     span, width = _bits(_float(largest) + _float(base)) - base, 8 if is_square else 7
@@ -71,7 +71,9 @@ def encode(
     dithers = 0 * places + _NEAREST if dither is None else (places * 27145 + dither) & 0xFFFF
     offset = dithers << 15 >> (31 - shift)
     codes = (_bits(_float(size) + _float(base)) - base + offset) >> shift
-    if not is_square:
+    if is_square:
+        codes = torch.maximum(codes, size.clamp(max=1))
+    else:
         codes = torch.where(size + (2 << 23) < base, 0, codes) | (bits >> 24 & 0x80)
     scales = (base >> 16 | shift)[..., 0].to(torch.int16)
     return _from_blocks(codes.to(torch.int8), order, values.shape), scales

@@ -48,8 +48,8 @@ def encode(values: T, dither: T, IS_SQUARE: tl.constexpr) -> tl.tuple:
     largest = tl.max(by_block, 1) | 0xFFFF
     top = largest >> 23
     exponent = tl.minimum(tl.min((by_block - 1) & 0x7FFFFFFF, 1) >> 23, top)
+    exponent = tl.maximum(exponent, top - (60 if IS_SQUARE else 28))
     if not IS_SQUARE:
-        exponent = tl.maximum(exponent, top - 28)
         exponent = tl.where(top - exponent <= 8, exponent + 2, exponent)
     base = tl.maximum(exponent, 1) << 23
     span = _bits(_float(largest) + _float(base)) - base
@@ -60,6 +60,8 @@ def encode(values: T, dither: T, IS_SQUARE: tl.constexpr) -> tl.tuple:
     base, shift = for_each_element(base), for_each_element(shift)
     dither = (tl.arange(0, values.shape[0]) % SIZE * 27145 + dither) & 0xFFFF
     codes = (_bits(_float(size) + _float(base)) - base + (dither << 15 >> (31 - shift))) >> shift
-    if not IS_SQUARE:
+    if IS_SQUARE:
+        codes = tl.maximum(codes, tl.minimum(size, 1))
+    else:
         codes = tl.where(size + (2 << 23) < base, 0, codes) | (bits >> 24 & 0x80)
     return codes.to(tl.int8), scales
