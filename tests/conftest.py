@@ -15,6 +15,7 @@ from acss_kernels.native import extension
 
 ROOT = Path(__file__).parent.parent
 HAS_GPU = torch.cuda.is_available()
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"  # or each TRL Trainer would report itself to the hub
 if not HAS_GPU:
     os.environ["TRITON_INTERPRET"] = "1"
 if isa := os.environ.get("ACSS_TEST_ISA"):

@@ -1,5 +1,6 @@
 """Closures that a probe must refuse, and those that it must accept as torch.optim does."""
 
+import contextlib
 import copy
 import gc
 import itertools
@@ -18,6 +19,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import acss
+from acss.optimizer import recorder_of
 from helpers import assert_same, batches, closure_of, loss_of, network, objective, snapshot
 from oracle import Oracle
 
@@ -301,25 +303,35 @@ def test_another_threads_draws_are_never_repeated(library, dropout):
     assert len(set(drawn)) == len(drawn) >= 10
 
 
+@contextlib.contextmanager
+def busy_thread():
+    """It draws nothing, like a progress bar's or a logger's."""
+    stop = threading.Event()
+    (thread := threading.Thread(target=lambda: any(iter(lambda: stop.wait(0.0005), None)))).start()
+    try:
+        yield
+    finally:
+        stop.set(), thread.join()
+
+
 def test_the_closures_draws_are_replayed_beside_a_busy_thread():
-    model, stop = network(), threading.Event()
+    model = network()
     optimizer = acss.SGD(model.parameters(), lr=1e-5, step_size=UNCAPPED)
 
     def closure():
         time.sleep(0.003)
         (random.random() * np.random.rand() * loss_of(model, X)).backward()
 
-    (thread := threading.Thread(target=lambda: any(iter(lambda: stop.wait(0.0005), None)))).start()
-    try:
+    with busy_thread():
         for _ in range(4):
             optimizer.step(closure)
             assert optimizer.stats.ratio > 1000
-    finally:
-        stop.set(), thread.join()
 
 
-def test_checkpointing_beside_a_busy_thread_draws_what_one_evaluation_draws():
-    model, stop = network(), threading.Event()
+@pytest.mark.usefixtures("either_process")
+@pytest.mark.parametrize("in_framework", [False, True])
+def test_checkpointing_beside_a_busy_thread_draws_what_one_evaluation_draws(in_framework):
+    model = network()
     optimizer = acss.SGD(model.parameters(), lr=0.01)
 
     def closure():
@@ -329,11 +341,11 @@ def test_checkpointing_beside_a_busy_thread_draws_what_one_evaluation_draws():
             time.sleep(0.003)
 
     start = torch.get_rng_state()
-    (thread := threading.Thread(target=lambda: any(iter(lambda: stop.wait(0.0005), None)))).start()
-    try:
-        optimizer.step(closure)
-    finally:
-        stop.set(), thread.join()
+    with busy_thread():
+        if in_framework:  # whose pass can be rehearsed only after it has run
+            recorder_of(optimizer).record(closure, lambda: closure, model)
+            recorder_of(optimizer).measure(None, accepts_new_tensors=False)
+        optimizer.step(None if in_framework else closure)
     after_step = torch.get_rng_state()
     torch.set_rng_state(start)
     closure()

@@ -149,7 +149,7 @@ class OpWatch(TorchDispatchMode):
         device = kwargs.get("device") or ("cpu" if first is None else first.device)
         if torch.device(device).type != "cpu":
             result = op(*args, **kwargs)
-            randomness.of_device(next(tensors_in(result)).device).is_closures = True
+            randomness.of_device(next(tensors_in(result)).device).note_draw()
             return result
         if (stand_in := randomness.stand_in) and (overload := _taking_a_generator(op)):
             return overload(*args, **kwargs | {"generator": stand_in})
@@ -159,7 +159,7 @@ class OpWatch(TorchDispatchMode):
             cpu.is_shared |= not self._seen.in_backward and other_threads_clocks() != self._clocks
         self._clocks = other_threads_clocks()
         result = op(*args, **kwargs)
-        cpu.is_closures |= not cpu.same(before, after := cpu.get_state())
+        after = cpu.note_draw(before)
         # Gradient checkpointing sets the state before it draws again, and resets it afterwards.
         self._last_random_state = None if self._seen.in_backward else after
         return result

@@ -33,10 +33,23 @@ class GlobalGenerator:
     # of them is seen to move, its last state stands in for the one at the start of a pass.
     may_idle: bool = False
     idle_state: Any = None
+    # During a replay: where the draws that were seen to be the closure's have left it.
+    explained_state: Any = None
 
     @property
     def may_rewind(self) -> bool:
         return self.is_closures and not self.is_shared
+
+    def note_draw(self, before: Any = None) -> Any:
+        """Call after an op of the closure's. Returns the state now. Without the state `before` the
+        op, no other thread is suspected of having drawn."""
+        after = self.get_state()
+        self.is_closures |= before is None or not self.same(before, after)
+        if self.explained_state is not None and (
+            before is None or self.same(before, self.explained_state)
+        ):
+            self.explained_state = after
+        return after
 
 
 def _same_torch_state(first: torch.Tensor, second: torch.Tensor) -> bool:
@@ -171,6 +184,8 @@ class Draws:
             return run()
         now = {each: each.get_state() for each in self._rewound()}
         doubtful = {each: each.get_state() for each in self.doubtful()}
+        for generator, state in doubtful.items():
+            generator.explained_state = state
         clocks = other_threads_clocks()
         self.undo()
         try:
@@ -180,10 +195,15 @@ class Draws:
                 for generator in now:
                     if not generator.same(self._after[generator], generator.get_state()):
                         generator.is_shared = not generator.is_private
+                for generator, state in doubtful.items():
+                    if generator.same(generator.explained_state, generator.get_state()):
+                        now[generator] = state
             else:  # whoever drew from these before, this time it can only have been the closure
                 now |= doubtful
             return result
         finally:
+            for generator in doubtful:
+                generator.explained_state = None
             for generator, state in now.items():
                 if not generator.is_shared:
                     generator.set_state(state)
