@@ -138,8 +138,7 @@ void update(const Launch& launch, int64_t first_chunk, int64_t end_chunk, bool s
         // A probe along the gradient, and SGD without momentum, have no state to cut into blocks.
         if constexpr (Storage::kIsCoded)
           if (row.scales) return update_blocks(updater, Lines(launch.rows[r].line), begin, end);
-        if constexpr (!Storage::kIsCoded || std::is_same_v<decltype(rule), Sgd>)
-          update_span(updater, begin, end);
+        update_span(updater, begin, end);
       });
     });
   });

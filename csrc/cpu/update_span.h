@@ -50,18 +50,22 @@ struct Updater {
   }
 };
 
+// The state's addresses are those of the element `state_start`. Inlined into its caller, the loop
+// would get fewer registers.
 template <class Rule, class Storage>
-void update_span(const Updater<Rule, Storage> update, int64_t begin, int64_t end) {
+__attribute__((noinline)) void update_span(const Updater<Rule, Storage> update, int64_t begin,
+                                           int64_t end, int64_t state_start = 0) {
   using Own = Updater<Rule, Storage>;
   using Raw = typename Own::StateRaw;
   const auto& slots = update.row.state;
   for_each_vector<Own::kWidth>(begin, end, [&](int64_t at, int64_t count) ACSS_LAMBDA {
     typename Own::States state[kSlots] = {};
     for (int s = 0; s < kSlotsOf<Rule>; ++s)
-      if (slots[s]) state[s] = read<Raw, sizeof state[s] / sizeof(Raw)>(slots[s], at, count);
+      if (slots[s])
+        state[s] = read<Raw, sizeof state[s] / sizeof(Raw)>(slots[s], at - state_start, count);
     update(at, count, state);
     for (int s = 0; s < kSlotsOf<Rule>; ++s)
-      if (slots[s] && !update.k.is_probe) write(slots[s], at, count, state[s]);
+      if (slots[s] && !update.k.is_probe) write(slots[s], at - state_start, count, state[s]);
   });
 }
 

@@ -191,6 +191,19 @@ ACSS_INLINE void store(void* to, V vector, int64_t bytes, [[maybe_unused]] bool 
   memcpy(to, &vector, bytes);
 }
 
+// The lowest byte of each lane, in order. AVX2 narrows four vectors in fewer steps than two alone.
+ACSS_INLINE void store_lowest_bytes(uint8_t* to, const Words (&x)[4]) {
+#if defined(__AVX2__) && !defined(__AVX512F__)
+  const auto bytes =
+      _mm256_packus_epi16(_mm256_packus_epi32(__m256i(x[0] & 0xff), __m256i(x[1] & 0xff)),
+                          _mm256_packus_epi32(__m256i(x[2] & 0xff), __m256i(x[3] & 0xff)));
+  const auto order = _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7);
+  store(to, Words(_mm256_permutevar8x32_epi32(bytes, order)), sizeof(Words));
+#else
+  for (int v = 0; v < 4; ++v) store(to + v * sizeof(Bytes), to_bytes(x[v]), sizeof(Bytes));
+#endif
+}
+
 ACSS_INLINE Words lane_numbers() {
   constexpr uint32_t kNumbers[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
   return load<Words>(kNumbers);
