@@ -56,6 +56,8 @@ find_package(pybind11 CONFIG REQUIRED)
 file(GLOB bindings CONFIGURE_DEPENDS csrc/python/*.cpp)
 pybind11_add_module(_acss_native NO_EXTRAS ${bindings})
 target_link_libraries(_acss_native PRIVATE acss_cpu)
+# As one translation unit, since most of each file's time goes into pybind11's headers.
+set_target_properties(_acss_native PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
 
 if(ACSS_CUDA)
   include(CheckLanguage)
@@ -83,6 +85,7 @@ if(ACSS_CUDA AND CMAKE_CUDA_COMPILER)
   enable_language(CUDA)
   set_target_properties(_acss_native PROPERTIES CUDA_ARCHITECTURES "${CMAKE_CUDA_ARCHITECTURES}")
   target_sources(_acss_native PRIVATE csrc/cuda/launch.cu)
+  set_source_files_properties(csrc/cuda/launch.cu PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
   target_compile_definitions(_acss_native PRIVATE ACSS_WITH_CUDA)
   # Approximate float32 division and square root are within 2 ulp, and shorten Adam's loop by a third.
   set(cuda_flags --ftz=true --prec-div=false --prec-sqrt=false --threads=0)

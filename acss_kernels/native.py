@@ -9,7 +9,7 @@ try:
 except ImportError as error:
     raise ImportError(f"acss's compiled extension did not load ({error}). {_REBUILD}") from error
 
-if extension.INTERFACE != 3:
+if extension.INTERFACE != 4:
     raise ImportError(f"{extension.__file__} was built from another version of acss. {_REBUILD}")
 
 __all__ = ["extension"]

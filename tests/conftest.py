@@ -79,11 +79,28 @@ def cuda_shim(tmp_path_factory):
     return launch_kernel
 
 
+@pytest.fixture(scope="session")
+def quick_interpreter():
+    """Triton's interpreter swaps in its own builtins for a launch, and again for each call inside
+    it, which takes over half of its time. Our own functions need only the first."""
+    from triton.runtime.interpreter import InterpretedFunction
+
+    slow_call = InterpretedFunction.__call__
+
+    def call(function, *args, **kwargs):
+        if function.fn.__module__.startswith("acss_kernels"):
+            return function.rewrite()(*args, **kwargs)
+        return slow_call(function, *args, **kwargs)
+
+    InterpretedFunction.__call__ = call
+
+
 @pytest.fixture(params=["cpu", "reference", "triton", "cuda"])
 def target(request, monkeypatch):
     backend = request.param
     if backend == "triton":
         pytest.importorskip("triton")
+        request.getfixturevalue("quick_interpreter")
     if not HAS_GPU:
         # The check on first use has tests of its own, and is slow in emulation.
         real = selection.fault

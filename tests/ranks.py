@@ -11,8 +11,12 @@ import torch.distributed as dist
 
 
 def on_ranks(size, scenarios):
+    # The ranks are forked from a process that has done their slow imports once.
+    parts = ("distributed.fsdp", "distributed.checkpoint", "distributed.tensor.parallel", "_dynamo")
+    torch.multiprocessing.set_forkserver_preload(["pytest", *(f"torch.{part}" for part in parts)])
     with tempfile.TemporaryDirectory() as folder:
-        torch.multiprocessing.spawn(_run_rank, (size, f"file://{folder}/store", scenarios), size)
+        arguments = size, f"file://{folder}/store", scenarios
+        torch.multiprocessing.start_processes(_run_rank, arguments, size, start_method="forkserver")
 
 
 def _run_rank(rank, size, store, scenarios):

@@ -112,7 +112,7 @@ PYBIND11_MODULE(_acss_native, m) {
   using namespace acss;
   TensorReader::instance();
   // Raise it, and the one in acss_kernels/native.py, when either side's view of the other changes.
-  m.attr("INTERFACE") = 3;
+  m.attr("INTERFACE") = 4;
   bind_layouts(m);
   bind_tensor_lists(m);
   bind_contents(m);

@@ -110,7 +110,7 @@ bool any_same_address(const py::list& first, const py::list& second) {
 }
 
 // For each key, `state[param].get(key)` of every parameter.
-py::list state_columns(const py::dict& state, const py::list& params, const py::list& keys) {
+py::list look_up_state(const py::dict& state, const py::list& params, const py::list& keys) {
   // Hashing a tensor runs Python code, so the entries are matched by identity. They mostly lie in
   // the parameters' order.
   std::vector<PyObject*> entries(params.size());
@@ -189,7 +189,7 @@ void bind_tensor_lists(py::module_& m) {
   m.def("all_plain", all_plain);
   m.def("storage_references", storage_references);
   m.def("any_same_address", any_same_address);
-  m.def("state_columns", state_columns);
+  m.def("look_up_state", look_up_state);
   m.def("unknown_leaves", unknown_leaves);
   m.def("copy_bytes", copy_bytes);
 }

@@ -32,10 +32,10 @@ class StateStore:
     ) -> None:
         """Looks the tensors up afresh, so that edits to `state` count."""
         keys = self.rule.keys
-        found = extension.state_columns(state, parameters.tensors, [keys[c] for c in wanted])
+        found = extension.look_up_state(state, parameters.tensors, [keys[c] for c in wanted])
         for column, tensors in zip(wanted, found, strict=True):
             if self.has_codes and (key := self.rule.coded_keys.get(column)):
-                (coded,) = extension.state_columns(state, parameters.tensors, [key])
+                (coded,) = extension.look_up_state(state, parameters.tensors, [key])
                 tensors = [c if t is None else t for t, c in zip(tensors, coded, strict=True)]
             columns[column] = tensors if column in COUNTERS else parameters.local(tensors)
         if not self.hidden_steps or Column.STEP not in wanted:
