@@ -39,6 +39,8 @@ def specialize(rule: int, phase: int, storage: int, is_interpreted: bool) -> tup
     is_single = formats[Column.PARAM] == formats[Column.STATE0] == Format.FLOAT32
     if name == "adam" and is_single and not torch.version.hip:
         common["maxnreg"] = 64  # so that four blocks fit on an SM; AMD's compiler lacks the option
+    if is_coded and formats[Column.PARAM] == Format.FLOAT64 and not torch.version.hip:
+        common["maxnreg"] = 192  # left to itself, Triton 3.6's assembler stops at 128 and spills
     return update_kernel, common | {
         "DIRECTION": getattr(rules, name),
         "STATES": min(states, extension.CODED_SLOTS) if is_coded else states,
