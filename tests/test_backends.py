@@ -11,7 +11,7 @@ import torch
 
 import acss
 from acss import __main__ as command
-from acss_kernels import backend_for, backends, gpu, selection
+from acss_kernels import backend_for, backends, gpu, selection, self_check
 from acss_kernels.layout import Column, Phase
 from acss_kernels.reference.describe import Addresses
 from helpers import assert_same, handing_over
@@ -129,3 +129,20 @@ def test_the_command_fails_on_a_mismatch(monkeypatch, capsys):
     monkeypatch.setattr(backends, "_run_on_cpu", run_wrongly)
     assert command.main([]) == 1
     assert "cpu: wrong: in torch.float32, its result" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_each_backend_passes_the_check_of_8_bit_state(target, dtype):
+    backend, device = backends.load(target.backend), torch.device(target.device)
+    assert self_check.mismatch(backend, device, dtype, self_check.steps_in_8_bits) is None
+
+
+def test_the_command_fails_on_wrong_8_bit_state(monkeypatch, capsys):
+    def run_wrongly(job, launch, run=backends.load("cpu").run):
+        run(job, launch)
+        for scales in job.operands.columns[Column.SCALES] or ():
+            scales[-1, -1] += 1 << 7  # twice the values, in one block
+
+    monkeypatch.setattr(backends, "_run_on_cpu", run_wrongly)
+    assert command.main([]) == 1
+    assert "cpu: wrong: in torch.float32 with 8-bit state" in capsys.readouterr().out

@@ -69,6 +69,8 @@ def _check(name: str, device: torch.device) -> dict[str, Any]:
     for dtype in _CHECKED_DTYPES:
         if mismatch := self_check.mismatch(backend, device, dtype):
             return {"status": "wrong", "reason": f"in {dtype}, {mismatch}"}
+        if mismatch := self_check.mismatch(backend, device, dtype, self_check.steps_in_8_bits):
+            return {"status": "wrong", "reason": f"in {dtype} with 8-bit state, {mismatch}"}
     return {"status": "ok", "speed_up": _speed_up(name, device)}
 
 
