@@ -5,6 +5,7 @@ import torch
 
 from acss.step import Step
 from acss.step_sizes.base import GradientDescentOnly, require_positive
+from acss.step_sizes.scalars import as_tensor, scalar, smaller, where
 
 
 @dataclass(frozen=True)
@@ -24,13 +25,14 @@ class Polyak(GradientDescentOnly):
     def update(self, step: Step, reading: None) -> None:
         peaks, scheduled = self.rates(step)
         is_empty = step.loss is None and step.has_zero_gradient()
-        loss = step.shared_loss(self.f_star if is_empty else step.loss)
+        loss = scalar(step.shared_loss(self.f_star if is_empty else step.loss))
         sums = step.sums(weights=peaks)
-        gap = self.sign(step) * (loss - self.f_star)
+        gap, square_norm = self.sign(step) * (loss - self.f_star), scalar(sums[0, 0])
         # A gap of one rounding error over a vanishing ‖g‖² would be a wild step.
         is_float = isinstance(step.loss, torch.Tensor) and step.loss.is_floating_point()
         rounding = 2 * torch.finfo(step.loss.dtype if is_float else torch.float64).eps
-        moves = (gap > rounding * abs(self.f_star)) & (sums[0, 0] > 0)
-        rate = torch.where(moves, (self.gamma * gap / sums[0, 0]).clamp_(max=self.max_step), 0)
+        moves = (gap > rounding * abs(self.f_star)) & (square_norm > 0)
+        rate = smaller(self.gamma * gap / where(moves, square_norm, 1.0), self.max_step)
         # loss − loss is NaN for a non-finite loss, which skips the step.
-        step.update(sums, lrs=scheduled, lr_scale=rate + (loss - loss))
+        rate = where(moves, rate, 0.0) + (loss - loss)
+        step.update(sums, lrs=scheduled, lr_scale=as_tensor(rate, step.device))

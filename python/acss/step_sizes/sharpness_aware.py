@@ -1,10 +1,9 @@
 from dataclasses import dataclass
 from typing import ClassVar
 
-from torch import Tensor
-
 from acss.step import Step
 from acss.step_sizes.base import StepSize, require_positive
+from acss.step_sizes.scalars import Scalar, as_tensor, scalar
 
 
 @dataclass(frozen=True)
@@ -17,13 +16,14 @@ class SharpnessAware(StepSize):
     def __post_init__(self) -> None:
         require_positive("rho", self.rho)
 
-    def measure(self, step: Step) -> Tensor:
+    def measure(self, step: Step) -> Scalar:
         """Leaves g′ in `.grad`, so that clipping and a GradScaler work on it. Returns ‖g‖²."""
         step.probe(lrs=[-self.rho] * len(step.groups), normalize=True)
         step.adopt_probe_gradient()
         assert step.last_sums is not None
-        return step.last_sums[-1, 0]
+        return scalar(step.last_sums[-1, 0])
 
-    def update(self, step: Step, reading: Tensor | None) -> None:
-        # The quotient is NaN if g was not finite, which skips the step.
-        step.update(lr_scale=None if reading is None else (reading + 1) / (reading + 1))
+    def update(self, step: Step, reading: Scalar | None) -> None:
+        # The difference is NaN if g was not finite, which skips the step.
+        scale = 1.0 if reading is None else 1 + (reading - reading)
+        step.update(lr_scale=as_tensor(scale, step.device))
