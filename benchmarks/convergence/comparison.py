@@ -1,10 +1,13 @@
 """The runs on one task, each of which is made only once."""
 
+import hashlib
+import inspect
 from functools import cached_property, partial
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
+from acss.step_sizes import auto_lr, distance, survey
 from benchmarks.convergence import methods
 from benchmarks.convergence.tasks import TASKS
 from benchmarks.convergence.tasks.task import Task
@@ -12,6 +15,7 @@ from benchmarks.convergence.training import train
 from benchmarks.results import Results
 
 POINTS_PER_DECADE = 3
+_RULE_SOURCE = "".join(map(inspect.getsource, (auto_lr, distance, survey)))
 
 
 def grid_lr(point: int) -> float:
@@ -32,6 +36,8 @@ class Comparison:
     def losses(self, method: methods.Optimizer, seeds: int | None, **options: Any) -> list[float]:
         """The held-out loss of each seed, of which the task has its own number by default."""
         settings = {"task": self.name, "method": method.__name__, **options}
+        if method in methods.AUTOMATIC:  # after a change to the rule, only its own runs are redone
+            settings["rule"] = hashlib.sha256(_RULE_SOURCE.encode()).hexdigest()[:8]
         run = partial(train, self.task, partial(method, **options))
         return [
             self._results.get(settings | {"seed": seed}, partial(run, seed))

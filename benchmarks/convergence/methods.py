@@ -56,6 +56,9 @@ def sgd_auto_no_length(params: Params, task: Task) -> Any:
     return acss.SGD(params, step_size=acss.AutoLR(), **sgd_options(task))
 
 
+AUTOMATIC = adamw_auto, adamw_auto_no_length, sgd_auto, sgd_auto_no_length
+
+
 def prodigy(params: Params, task: Task) -> Any:
     return Prodigy(params, safeguard_warmup=True, use_bias_correction=True, **adamw_options(task))
 
