@@ -27,7 +27,7 @@ namespace acss {
 ACSS_ENUM(Column, kParam, kGrad, kProbeGrad, kSaved, kLowBits, kState0, kState1, kState2, kScales,
           kStep, kMuProduct);
 ACSS_ENUM(Format, kFloat32, kFloat64, kBfloat16, kFloat16, kInt16, kInt8);
-// kProbe moves the weights as kUpdate would, but saves them first and leaves the state alone.
+// kProbe saves the weights and then moves them. Its rule is always SGD without momentum.
 // kRestore brings the saved weights back.
 ACSS_ENUM(Action, kUpdate, kProbe, kRestore);
 

@@ -35,6 +35,12 @@ ACSS_INLINE Vector<Raw, kWidth> read(const void* data, int64_t at, int64_t count
   return load<Vector<Raw, kWidth>>(static_cast<const Raw*>(data) + at, count * sizeof(Raw));
 }
 
+// The processor's own prefetcher starts afresh on each page, and so falls behind these loops.
+template <class Raw>
+ACSS_INLINE void prefetch(const void* data, int64_t at) {
+  __builtin_prefetch(static_cast<const Raw*>(data) + at + 2048 / sizeof(Raw));
+}
+
 template <class Raws>
 ACSS_INLINE void write(void* data, int64_t at, int64_t count, Raws raws, bool streams = false) {
   store(static_cast<char*>(data) + at * sizeof raws[0], raws, count * sizeof raws[0], streams);

@@ -146,7 +146,7 @@ void update_blocks(Updater<Rule, Storage> update, const Lines lines, int64_t beg
     }
     update_span(update, first, next, first);
     for (int s = 0; s < kCount; ++s)
-      if (row.state[s] && !update.k.is_probe)
+      if (row.state[s])
         (is_square<Rule>(s) ? encode<true> : encode<false>)(parts[s], batch, dithers);
     block += batch.blocks;
     first = next;

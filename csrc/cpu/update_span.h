@@ -50,11 +50,10 @@ struct Updater {
   }
 };
 
-// The state's addresses are those of the element `state_start`. Inlined into its caller, the loop
-// would get fewer registers.
+// The state's addresses are those of the element `state_start`.
 template <class Rule, class Storage>
-__attribute__((noinline)) void update_span(const Updater<Rule, Storage> update, int64_t begin,
-                                           int64_t end, int64_t state_start = 0) {
+ACSS_INLINE void sweep(const Updater<Rule, Storage> update, int64_t begin, int64_t end,
+                       int64_t state_start) {
   using Own = Updater<Rule, Storage>;
   using Raw = typename Own::StateRaw;
   const auto& slots = update.row.state;
@@ -63,10 +62,31 @@ __attribute__((noinline)) void update_span(const Updater<Rule, Storage> update, 
     for (int s = 0; s < kSlotsOf<Rule>; ++s)
       if (slots[s])
         state[s] = read<Raw, sizeof state[s] / sizeof(Raw)>(slots[s], at - state_start, count);
+    prefetch<typename Own::WeightRaw>(update.row.source, at);
+    prefetch<typename Storage::Grad::Raw>(update.row.grad, at);
     update(at, count, state);
     for (int s = 0; s < kSlotsOf<Rule>; ++s)
-      if (slots[s] && !update.k.is_probe) write(slots[s], at - state_start, count, state[s]);
+      if (slots[s]) write(slots[s], at - state_start, count, state[s]);
   });
+}
+
+// A branch for each option costs as much as plain SGD's arithmetic. So what is known here is
+// assigned as a constant, and the compiler leaves those branches out of the loop. If this were
+// inlined into its caller, the loop would get fewer registers.
+template <class Rule, class Storage>
+__attribute__((noinline)) void update_span(Updater<Rule, Storage> update, int64_t begin,
+                                           int64_t end, int64_t state_start = 0) {
+  if constexpr (std::is_same_v<Rule, Sgd>) {
+    if (update.k.rule.momentum == 0) {
+      update.k.rule = {};
+      update.row.state[0] = nullptr;
+      if (update.k.is_probe) return sweep(update, begin, end, 0);
+      update.k.is_probe = false;
+      return sweep(update, begin, end, 0);
+    }
+  }
+  update.k.is_probe = false;  // a probe is always plain SGD
+  sweep(update, begin, end, state_start);
 }
 
 }  // namespace

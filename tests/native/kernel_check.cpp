@@ -1,6 +1,7 @@
 // Runs the CPU kernels without Python, for cross-compiled builds. Every rule and dtype takes a
 // probe and two fused steps on exact inputs. SGD is checked against its known result, and a hash
 // of all results is printed, which must be the same on every architecture.
+#include <algorithm>
 #include <cinttypes>
 #include <cmath>
 #include <cstdio>
@@ -42,10 +43,12 @@ bool check(int64_t rule, int64_t storage, int64_t size, uint64_t& hash) {
   CpuScratch scratch;
   for (int repeat = 0; repeat < 2; ++repeat) {
     Launch launch{};
-    launch.rule = rule;
     launch.action = kProbe;
     launch.decides = true;
-    run_on_cpu(launch, groups, rows, scratch, 2);
+    std::vector<Row> stateless = rows;
+    std::fill(stateless[0].data + kState0, stateless[0].data + kColumns, nullptr);
+    run_on_cpu(launch, {{0.125, 1, 0, 0, {}, nullptr, 0}}, stateless, scratch, 2);
+    launch.rule = rule;
     launch.action = kUpdate;
     launch.from_saved = launch.reduces = launch.paired = true;
     launch.r_max = 10;
