@@ -86,6 +86,14 @@ __attribute__((noinline)) void update_span(Updater<Rule, Storage> update, int64_
     }
   }
   update.k.is_probe = false;  // a probe is always plain SGD
+  if constexpr (std::is_same_v<Rule, Adam>) {
+    const bool is_usual = update.k.rule.amsgrad == 0 && update.k.weight_decay == 0;
+    if (is_usual && update.row.state[0] && update.row.state[1]) {
+      update.k.rule.amsgrad = update.k.weight_decay = 0;
+      update.row.state[2] = nullptr;
+      return sweep(update, begin, end, state_start);
+    }
+  }
   sweep(update, begin, end, state_start);
 }
 
