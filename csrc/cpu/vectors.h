@@ -148,13 +148,15 @@ ACSS_INLINE Words largest_halves(const Words* vectors) {
 template <class V>
 ACSS_INLINE V load(const void* from, int64_t bytes = sizeof(V)) {
   V vector{};
-#ifdef __AVX512F__
-  // The narrow state of float64 weights. A masked load would wait for the last store beside it.
+#ifdef __AVX2__
+  // The narrow state of float64 weights. Either general way below would stall on a recent store.
   if (__builtin_constant_p(bytes) && bytes == sizeof(V) / 2) {
     const auto* half = static_cast<const __m128i*>(from);
     if constexpr (sizeof(V) == 32) return V(_mm256_zextsi128_si256(_mm_loadu_si128(half)));
     if constexpr (sizeof(V) == 16) return V(_mm_loadl_epi64(half));
   }
+#endif
+#ifdef __AVX512F__
   if (bytes < int64_t(sizeof(V))) {
     const __m512i wide = _mm512_maskz_loadu_epi8((1ull << bytes) - 1, from);
     memcpy(&vector, &wide, sizeof(V));
