@@ -22,17 +22,26 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 import acss
 from benchmarks.models import cross_entropy
 from benchmarks.paper.costs import transformer
+from benchmarks.results import markdown_table
 from benchmarks.speed.timing import interleaved
 
 STEPS, BATCH, ROUNDS = 12, 8, 9
 TOKENS = torch.randint(65, (STEPS * BATCH, 65))
+Options = dict[str, Any]  # of the optimizer
+PLAIN: Options = {"step_size": None}
+FEATURES: dict[str, Options] = {
+    "Curvature": {"step_size": acss.Curvature()},
+    "Curvature, auto": {"step_size": acss.Curvature(probe_every="auto")},
+    "SharpnessAware": {"step_size": acss.SharpnessAware()},
+    "AutoLR, int8": {"step_size": acss.AutoLR(), "state_dtype": torch.int8},
+}
 
 
 class Model(lightning.LightningModule):
-    def __init__(self, step_size: acss.StepSize | None) -> None:
+    def __init__(self, options: Options) -> None:
         super().__init__()
         self.inner = transformer()
-        self.optimizer = acss.AdamW(self.parameters(), step_size=step_size)
+        self.optimizer = acss.AdamW(self.parameters(), **options)
 
     def forward(self, tokens: Tensor) -> dict[str, Tensor]:
         return {"loss": cross_entropy(self.inner(tokens[:, :-1]), tokens[:, 1:])}
@@ -67,19 +76,23 @@ def under_transformers(model: Model) -> None:
         trainer(model, arguments, train_dataset=rows, optimizers=(model.optimizer, None)).train()
 
 
-def step_time(loop: Callable[[Model], None], step_size: acss.StepSize | None) -> float:
-    model, ends = Model(step_size), []
+def step_time(loop: Callable[[Model], None], options: Options) -> float:
+    model, ends = Model(options), []
     model.optimizer.register_step_post_hook(lambda *_: ends.append(time.perf_counter()))
     loop(model)
     return median(after - before for before, after in pairwise(ends))
 
 
-def added_share(loop: Callable[[Model], None]) -> float:
-    """What probing costs in the framework beyond a bare loop's cost, as a share of the step."""
-    probing, plain, bare_probing, bare_plain = (
-        step_time(each, rule) for each in (loop, bare_loop) for rule in (acss.Curvature(), None)
-    )
-    return (probing - plain - (bare_probing - bare_plain)) / probing
+FRAMEWORKS = {"Lightning": under_lightning, "Hugging Face": under_transformers}
+
+
+def added_shares(options: Options) -> list[float]:
+    """What a feature costs in each framework beyond a bare loop's cost, as a share of the step."""
+    bare_cost, shares = step_time(bare_loop, options) - step_time(bare_loop, PLAIN), []
+    for loop in FRAMEWORKS.values():
+        whole = step_time(loop, options)
+        shares.append((whole - step_time(loop, PLAIN) - bare_cost) / whole)
+    return shares
 
 
 def rank_time(ranks: int) -> float:
@@ -101,9 +114,13 @@ def rank_time(ranks: int) -> float:
 
 def main() -> None:
     logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
-    for name, loop in (("Lightning", under_lightning), ("Hugging Face", under_transformers)):
-        shares = [added_share(loop) for _ in range(ROUNDS)]
-        print(f"{name} adds {median(shares):.1%} (from {min(shares):.1%} to {max(shares):.1%})")
+    rows = []
+    for name, options in FEATURES.items():
+        columns = zip(*(added_shares(options) for _ in range(ROUNDS)), strict=True)
+        rows.append(
+            [name, *(f"{median(c):+.1%} ({min(c):+.0%} to {max(c):+.0%})" for c in columns)]
+        )
+    print(markdown_table(["Added to a step", *FRAMEWORKS], rows))
     for ranks in (1, 2, 4, 8):
         print(f"FSDP2 on {ranks} ranks: {rank_time(ranks) * 1e3:.1f} ms")
 
