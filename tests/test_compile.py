@@ -1,6 +1,7 @@
 """Compiled models and losses, and gradient checkpointing."""
 
 import copy
+import threading
 import warnings
 from functools import partial
 
@@ -8,6 +9,7 @@ import pytest
 import torch
 from torch.utils.checkpoint import checkpoint
 
+import acss
 from helpers import assert_same, batches, loss_of, network
 from stacks import RULES, STEPS, TOLERANCE, optimizer_for, oracle_after
 
@@ -87,3 +89,33 @@ def test_a_compiled_training_step():
         train(x)
     oracle.assert_matches(model.parameters(), TOLERANCE)
     assert model[1].num_batches_tracked == STEPS
+
+
+def test_rehearsals_that_overlap_in_two_threads_leave_compilation_on():
+    """The first to begin is the first to end, so neither may put back what it found."""
+    torch.compiler.reset()
+    is_compiled = torch.compile(lambda x: x + torch.compiler.is_compiling(), backend="eager")
+    second_has_begun, first_has_ended = threading.Event(), threading.Event()
+    filters, eager_in_second = list(warnings.filters), []
+
+    def step(during_rehearsal):
+        param, pending = torch.ones(2, requires_grad=True), [during_rehearsal]
+
+        def closure():
+            while pending:
+                pending.pop()()
+            param.square().sum().backward()
+
+        acss.SGD([param], lr=0.1).step(closure)
+
+    def outlast_the_first():
+        second_has_begun.set()
+        assert first_has_ended.wait(60)
+        eager_in_second.append(not is_compiled(torch.zeros(())))
+
+    second = threading.Thread(target=step, args=(outlast_the_first,))
+    step(lambda: (second.start(), second_has_begun.wait(60)))
+    first_has_ended.set()
+    second.join()
+    assert eager_in_second == [True] and warnings.filters == filters
+    assert is_compiled(torch.zeros(()))

@@ -1,7 +1,6 @@
 """Sees which modules an evaluation uses, on this thread."""
 
 import threading
-import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -44,10 +43,3 @@ def watching_every_use(journal: Journal) -> Iterator[None]:
         yield
     whole = (module for module in built if "_modules" in vars(module))
     journal.initialised_something |= any(next(m.parameters(), None) is not None for m in whole)
-
-
-@contextmanager
-def without_compilation() -> Iterator[None]:
-    with torch.compiler.set_stance("force_eager"), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "flex_attention called without torch.compile")
-        yield

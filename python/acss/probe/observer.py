@@ -17,6 +17,7 @@ from acss import refusals
 from acss.distributed import has_peers
 from acss.parameters import Parameters
 from acss.probe import module_watch
+from acss.probe.eager import without_compilation
 from acss.probe.journal import Journal
 from acss.probe.op_watch import CallWatch, Observations, OpWatch
 from acss.probe.randomness import Randomness
@@ -119,7 +120,7 @@ class Observer:
         """A rehearsal that is not the first evaluation, and that the caller undoes."""
         self.owes_eager_rehearsal, self._was_rehearsed_eagerly = False, True
         self._compiled_functions = compiled_function_count()
-        with module_watch.without_compilation():
+        with without_compilation:
             return self._watch(run, every_op=True)
 
     def trust_named_objects(self) -> None:
