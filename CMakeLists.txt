@@ -16,7 +16,10 @@ endif()
 # No contraction into FMA: every instruction set then gives the same bits.
 set(host_flags -Wall -Wextra -fno-math-errno -fno-trapping-math -ffp-contract=off -fno-strict-aliasing)
 if(ACSS_SANITIZE)
-  list(APPEND host_flags -fsanitize=address,undefined -fno-sanitize-recover=all -O1 -g1)
+  list(APPEND host_flags -fsanitize=address,undefined -fno-sanitize-recover=all -Og -g1)
+  if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU")  # Checks as calls compile in half the time of inlined ones
+    list(APPEND host_flags --param=asan-instrumentation-with-call-threshold=0)
+  endif()
   add_link_options(-fsanitize=address,undefined)
 endif()
 add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:${host_flags}>")

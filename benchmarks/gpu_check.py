@@ -63,8 +63,10 @@ def plan(out: Path, rehearses: bool) -> list[list[Stage]]:
         # Without the caching allocator, each tensor's bounds are the allocation's.
         variables = {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
         checks.append(Stage(tool, small if rehearses else sanitizer + small, 150, variables))
-    cuda = {"ACSS_CUDA": "OFF"} if rehearses else {"ACSS_CUDA": "ON", "CUDAARCHS": "native"}
-    return [[Stage("build", build, 140, cuda)], checks, [Stage("speed", speed, 180)]]
+    # A rehearsal's timings mean nothing, so it skips the optimization that most of a build goes to.
+    unoptimized = {"ACSS_CUDA": "OFF", "CMAKE_BUILD_TYPE": "None"}
+    settings = unoptimized if rehearses else {"ACSS_CUDA": "ON", "CUDAARCHS": "native"}
+    return [[Stage("build", build, 140, settings)], checks, [Stage("speed", speed, 180)]]
 
 
 def run(stage: Stage, out: Path) -> dict[str, Any]:
