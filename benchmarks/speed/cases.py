@@ -60,7 +60,8 @@ class Case:
 
     def module(self) -> nn.Module:
         if self.shapes in MODELS:
-            module = MODELS[self.shapes].build()
+            with torch.device(self.device):
+                module = MODELS[self.shapes].build()
         else:
             pattern = torch.randn(1 << 16, generator=torch.Generator().manual_seed(0))
             sizes = [(shape, math.prod(shape)) for shape in SHAPES[self.shapes]]

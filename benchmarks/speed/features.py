@@ -10,7 +10,6 @@ import torch
 from torch import nn
 
 import acss
-from acss_kernels import gpu, selection
 from benchmarks.results import markdown_table
 from benchmarks.speed.cases import Case
 from benchmarks.speed.shapes import NAMES, SHAPES
@@ -19,23 +18,24 @@ from benchmarks.speed.timing import Timed, interleaved
 CPU = torch.device("cpu")
 
 
-def pairs(shapes: str) -> Iterator[tuple[str, Timed, Timed, int]]:
+def pairs(shapes: str, device: str) -> Iterator[tuple[str, Timed, Timed, int]]:
     """A label, two steps to compare, and how many steps a call of the first takes."""
-    closure = Case(shapes).ours()
+    case_with = partial(Case, shapes, device=device)
+    closure = case_with().ours()
     yield (
         "`measure` + `step()` / `step(closure)`",
-        Case(shapes, interface="measure").ours(),
+        case_with(interface="measure").ours(),
         closure,
         1,
     )
-    yield "bfloat16 / float32", Case(shapes, dtype=torch.bfloat16).ours(), closure, 1
+    yield "bfloat16 / float32", case_with(dtype=torch.bfloat16).ours(), closure, 1
     for rule, peer in (
         ("None", "fused AdamW"),
         ("Clipped", "`clip_grad_norm_` + fused AdamW"),
         ("AutoLR", "fused AdamW"),
         ("SharpnessAware", "foreach SAM + fused AdamW"),
     ):
-        case = Case(shapes, step_size=rule)
+        case = case_with(step_size=rule)
         yield f"`{rule}` / {peer}", case.ours(), case.peer("fused"), case.steps_per_call
 
 
@@ -51,7 +51,7 @@ def growth(seconds: float) -> Iterator[str]:
         yield f"Ten times the {label}: {times['large'] / times['small']:.1f}× the time"
 
 
-def beyond_the_closure(case: Case, backend: str | None, seconds: float) -> float:
+def beyond_the_closure(case: Case, seconds: float) -> float:
     """A probing step's time, less that of handing over the gradients twice."""
     params, grads, _ = case.tensors(case.module())
 
@@ -59,21 +59,12 @@ def beyond_the_closure(case: Case, backend: str | None, seconds: float) -> float
         for param, grad in zip(params, grads, strict=True):
             param.grad = grad
 
-    times = interleaved({"step": case.ours(backend), "closure": hand_over}, CPU, seconds)
+    times = interleaved({"step": case.ours(), "closure": hand_over}, CPU, seconds)
     return times["step"] - 2 * times["closure"]
 
 
 def time_per_tensor(seconds: float) -> float:
-    return beyond_the_closure(Case("tiny-5000"), None, seconds) / len(SHAPES["tiny-5000"])
-
-
-def gpu_host_time(seconds: float) -> float:
-    """A step on ResNet-50, through the CUDA backend with its launches removed."""
-    with (
-        mock.patch.object(gpu.extension, "launch_cuda", lambda *arguments: None, create=True),
-        mock.patch.object(selection, "fault", lambda name, device: None),
-    ):
-        return beyond_the_closure(Case("resnet50"), "cuda", seconds)
+    return beyond_the_closure(Case("tiny-5000"), seconds) / len(SHAPES["tiny-5000"])
 
 
 def sparse_step(make: Any) -> Timed:
@@ -110,17 +101,20 @@ def main() -> None:
     parser.add_argument(
         "--shapes", nargs="+", choices=NAMES, default=["mlp", "lora", "resnet50", "gpt2"]
     )
+    parser.add_argument("--device", default="cpu", help="any other prints the first table alone")
     parser.add_argument("--seconds", type=float, default=1.5, help="for each figure")
     args = parser.parse_args()
+    device = torch.device(args.device)
     rows: dict[str, list[str]] = {}
     for shapes in args.shapes:
-        for label, ours, other, steps in pairs(shapes):
-            times = interleaved({"ours": ours, "other": other}, CPU, args.seconds)
+        for label, ours, other, steps in pairs(shapes, args.device):
+            times = interleaved({"ours": ours, "other": other}, device, args.seconds)
             rows.setdefault(label, [label]).append(f"{times['ours'] / steps / times['other']:.2f}")
     print(markdown_table(["Ratio of times", *args.shapes], rows.values()))
+    if device != CPU:
+        return
     print(*growth(args.seconds), sep="\n")
     print(f"Per tensor, beyond the closure: {time_per_tensor(args.seconds) * 1e6:.2f} µs")
-    print(f"Host time of a GPU step on ResNet-50: {gpu_host_time(args.seconds) * 1e3:.2f} ms")
     print(*sparse_steps(args.seconds), sep="\n")
 
 

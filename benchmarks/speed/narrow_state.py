@@ -11,7 +11,6 @@ from benchmarks.speed.cases import LR, Case
 from benchmarks.speed.shapes import NAMES
 from benchmarks.speed.timing import Timed, interleaved
 
-CPU = torch.device("cpu")
 STATE_DTYPES = (None, torch.bfloat16, torch.int8)
 LIBRARIES = {"torchao": "torchao.optim", "bitsandbytes": "bitsandbytes.optim"}
 
@@ -27,20 +26,21 @@ def main(arguments: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--shapes", nargs="+", choices=NAMES, default=["resnet18", "gpt2"])
     parser.add_argument("--libraries", nargs="*", choices=LIBRARIES, default=[], help="installed")
+    parser.add_argument("--device", default="cpu")
     parser.add_argument("--seconds", type=float, default=3, help="for each row")
     args = parser.parse_args(arguments)
     rows = []
     for shapes in args.shapes:
         for rule, interface in (("None", "step"), ("Curvature", "closure")):
             cases = [
-                Case(shapes, "AdamW", rule, interface=interface, state_dtype=t)
+                Case(shapes, "AdamW", rule, interface=interface, device=args.device, state_dtype=t)
                 for t in STATE_DTYPES
             ]
             ours = {str(case.state_dtype): case.ours() for case in cases}
             others = {"stock": cases[0].peer("fused")}
             if rule == "None":
                 others |= {name: library_step(name, cases[0]) for name in args.libraries}
-            times = interleaved(ours | others, CPU, args.seconds)
+            times = interleaved(ours | others, torch.device(args.device), args.seconds)
             cells = [
                 f"{times[name] * 1e3:.3g} ({times['stock'] / times[name]:.2f}×)" for name in ours
             ]

@@ -33,7 +33,8 @@ class EagerAcss:
     def __init__(self, optimizer: torch.optim.Optimizer, buffers: Sequence[Tensor] = ()) -> None:
         self.optimizer = optimizer
         self.params = [param for group in optimizer.param_groups for param in group["params"]]
-        self.buffers, self.kept = list(buffers), [buffer.clone() for buffer in buffers]
+        self.buffers = sorted(buffers, key=lambda buffer: str(buffer.dtype))
+        self.kept = [buffer.clone() for buffer in self.buffers]
         self.probing = False
 
     @property
@@ -87,10 +88,13 @@ class ForeachAcss(EagerAcss):
     def __init__(self, optimizer: torch.optim.Optimizer, buffers: Sequence[Tensor] = ()) -> None:
         super().__init__(optimizer, buffers)
         self.saved = [torch.empty_like(param) for param in self.params]
+        # On a GPU, a list with several dtypes would be copied one tensor at a time.
+        dtypes = [buffer.dtype for buffer in self.buffers]
+        self.runs = [slice(dtypes.index(t), dtypes.index(t) + dtypes.count(t)) for t in set(dtypes)]
 
     def copy(self, targets: list[Tensor], sources: list[Tensor]) -> None:
-        if targets:
-            torch._foreach_copy_(targets, sources)
+        for run in self.runs:
+            torch._foreach_copy_(targets[run], sources[run])
 
     def probe(self, grads: list[Tensor]) -> None:
         torch._foreach_copy_(self.saved, self.params)
@@ -110,8 +114,12 @@ class ForeachSam(ForeachAcss):
 
     def probe(self, grads: list[Tensor]) -> None:
         torch._foreach_copy_(self.saved, self.params)
-        # The CPU can read the norm without waiting, and so spare a sweep that scales g.
-        torch._foreach_add_(self.params, grads, alpha=RHO / (total_norm(grads).item() + 1e-12))
+        scale = RHO / (total_norm(grads) + 1e-12)
+        if scale.is_cpu:  # it can be read without waiting, which spares a sweep that scales g
+            torch._foreach_add_(self.params, grads, alpha=scale.item())
+        else:
+            torch._foreach_mul_(grads, scale)
+            torch._foreach_add_(self.params, grads)
 
     def update(self, grads: list[Tensor], probe_grads: list[Tensor]) -> None:
         torch._foreach_copy_(self.params, self.saved)
