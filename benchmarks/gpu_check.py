@@ -13,6 +13,7 @@ import sys
 import time
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -42,6 +43,13 @@ def plan(out: Path, rehearses: bool) -> list[list[Stage]]:
     pytest = [*python, "pytest", "-q", "-p", "no:cacheprovider"]
     small = [*pytest, "tests/test_gpu.py", "-k", "sanitizer"]
     tests = [*pytest, *KERNEL_TESTS]
+    frameworks = [name for name in ("lightning", "transformers") if find_spec(name)]
+    training = [
+        *pytest,
+        "-m",
+        "gpu",
+        *(f"tests/test_{n}.py" for n in ["gpu_training", *frameworks]),
+    ]
     huge = [*pytest, "tests/test_faults.py", "-m", "huge", "-k", "cuda or triton"]
     speed = [*python, "benchmarks.speed", "--json", out / "speed.json", "--seconds", "0.5"]
     if rehearses:
@@ -54,9 +62,14 @@ def plan(out: Path, rehearses: bool) -> list[list[Stage]]:
             "-k",
             "(cuda or triton) and not machine_code and not compiles_for",
         ]
+        training += ["-n", min(4, os.cpu_count() or 1)]
         speed += ["--device", "cuda", "--backends", "cuda", "triton", "--compile", "resnet18"]
         speed += ["--shapes", "gpt2", "resnet50", "mobilenet", "mlp", "resnet18"]
-    checks = [Stage("tests", tests, 150), Stage("huge", huge, 150)]
+    checks = [
+        Stage("tests", tests, 150),
+        Stage("training", training, 150),
+        Stage("huge", huge, 150),
+    ]
     checks.append(Stage("installation", [*python, "acss"], 150))
     for tool in ("memcheck", "racecheck", "synccheck"):
         sanitizer = ["compute-sanitizer", "--tool", tool, "--error-exitcode", "1"]

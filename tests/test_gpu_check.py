@@ -45,4 +45,5 @@ def test_it_runs_the_16_bit_tests_and_times_the_largest_model_first(tmp_path):
     assert {"tests/test_state.py", "tests/test_gpu.py", "tests/test_faults.py"} <= set(
         stages["tests"]
     )
+    assert "tests/test_gpu_training.py" in stages["training"]
     assert stages["speed"][stages["speed"].index("--shapes") + 1] == "gpt2"

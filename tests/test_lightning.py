@@ -67,6 +67,16 @@ def test_accumulation_with_dropout_and_batch_norm(rule):
     assert module.rows_seen.compute() == DATA[..., 0].numel()
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("rule", RULES)
+def test_accumulation_on_a_gpu(rule):
+    module = Module(rule, copy.deepcopy(net := network()))
+    trainer = trainer_for(accelerator="gpu", accumulate_grad_batches=3, precision="64-true")
+    trainer.fit(module, loader(DATA, 4))
+    oracle = oracle_after(rule, net.cuda(), DATA.cuda(), in_thirds)
+    oracle.assert_matches(module.parameters(), TOLERANCE)
+
+
 @pytest.mark.parametrize("rule", ["Curvature", "None", "AutoLR", "SharpnessAware"])
 def test_clipping(rule):
     module = Module(rule, copy.deepcopy(net := network()))
@@ -112,12 +122,14 @@ def test_resuming(rule, tmp_path):
 
 @pytest.mark.parametrize("rule", ["Curvature", "Polyak", "AutoLR"])
 @pytest.mark.parametrize("precision", ["bf16-mixed", "16-mixed"])
-def test_mixed_precision(rule, precision):
-    scaler = torch.amp.GradScaler("cpu", 256.0) if precision == "16-mixed" else None
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_mixed_precision(rule, precision, device):
+    scaler = torch.amp.GradScaler(device, 256.0) if precision == "16-mixed" else None
     net = network(dropout=0, batch_norm=False).float()
     module = Module(rule, copy.deepcopy(net))
-    plugins = [MixedPrecision(precision, "cpu", scaler)]
-    trainer_for(plugins=plugins, accumulate_grad_batches=3).fit(module, loader(DATA, 4))
+    plugins = [MixedPrecision(precision, device, scaler)]
+    trainer = trainer_for(accelerator=device, plugins=plugins, accumulate_grad_batches=3)
+    trainer.fit(module, loader(DATA, 4))
     start, end = (torch.nn.utils.parameters_to_vector(m.parameters()) for m in (net, module))
     right = torch.cat([torch.tensor(w).flatten() for w in oracle_after(rule, net, DATA).weights])
     assert (end - right).norm() < 0.1 * (start - right).norm()

@@ -63,6 +63,28 @@ def test_accumulation_and_resuming(rule, tmp_path):
         assert trainer.model.net[1].num_batches_tracked == 3 * STEPS
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("rule", RULES)
+def test_accumulation_on_a_gpu(rule, tmp_path):
+    trainer = trainer_for(rule, net := network(), tmp_path, use_cpu=False)
+    trainer.train()
+    oracle = oracle_after(rule, net.cuda(), DATA.cuda(), in_thirds)
+    oracle.assert_matches(trainer.model.parameters(), TOLERANCE)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+def test_mixed_precision_on_a_gpu(precision, tmp_path):
+    net = network(dropout=0, batch_norm=False).float()
+    options = {precision: True, "use_cpu": False, "logging_steps": 1}
+    trainer = trainer_for("Curvature", net, tmp_path, **options)
+    if scaler := trainer.accelerator.scaler:  # its first scale would overflow, and skip steps
+        scaler.load_state_dict(scaler.state_dict() | {"scale": 256.0})
+    trainer.train()
+    ratios = [log["acss/ratio"] for log in trainer.state.log_history[:-1]]
+    assert ratios == pytest.approx(oracle_after("Curvature", net, DATA).ratios, rel=0.25)
+
+
 @pytest.mark.parametrize("rule", ["Curvature", "None", "AutoLR", "SharpnessAware"])
 def test_clipping(rule, tmp_path):
     trainer = trainer_for(rule, net := network(), tmp_path, max_grad_norm=0.1)

@@ -79,6 +79,11 @@ class Gradients:
         if found := [p for p in params if p.grad is not None and _owns_its_storage(p.grad)]:
             self._old.append(Fingerprints.of(found, extension.attributes(found, "grad")))
 
+    def unbound(self, parameters: Parameters) -> list[Tensor]:
+        """The parameters whose `.grad` may be replaced by another tensor."""
+        bound = set(self._bound_rows)
+        return [param for row, param in enumerate(parameters.tensors) if row not in bound]
+
     def clear(self, parameters: Parameters) -> None:
         if not self._bound_rows:
             parameters.set_grads(None)

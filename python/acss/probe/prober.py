@@ -11,6 +11,7 @@ from acss import refusals
 from acss.distributed import has_peers
 from acss.parameters import Grads, Parameters
 from acss.probe.gradients import GradientBackup, Gradients, memory_of
+from acss.probe.graph_outputs import copy_gradients_out, has_graph_output
 from acss.probe.journal import Journal
 from acss.probe.memory import storage_of
 from acss.probe.observer import Closure, Observer
@@ -38,7 +39,7 @@ class Prober:
         self.is_replaying = self.was_asked_if_probing = self.was_checked = False
         self._passes: list[tuple[Closure, Draws]] = []
         self._rehearsal_error: Exception | None = None
-        self._can_run_eagerly = True
+        self._can_run_eagerly, self._runs_cuda_graph = True, False
         self._has_used_excuse = self._rehearsal_had_gradient = False
 
     @property
@@ -85,10 +86,15 @@ class Prober:
         loss = self._observer.run_first(run)
         draws.stop()
         self._passes.append((replay or run, draws))
-        return loss
+        if self._observer.rehearses and not self._runs_cuda_graph:
+            self._runs_cuda_graph = has_graph_output([loss])
+        return loss.clone() if self._runs_cuda_graph and isinstance(loss, Tensor) else loss
 
     def finish_recording(self) -> None:
         """Call after the first evaluation, and before the weights move."""
+        if self._observer.rehearses:
+            self._look_for_cuda_graph()
+        self._take_gradients_from_graph()
         if self._observer.owes_eager_rehearsal:
             evaluate = partial(self._observer.run_eagerly, self._run_passes)
             self._rehearse_eagerly(partial(self._evaluate_and_undo, evaluate, []))
@@ -102,8 +108,28 @@ class Prober:
         if self._observer.has_rehearsed:
             self._gradients.are_overwritten |= self._saw_gradient_memory_reused()
 
+    def _look_for_cuda_graph(self) -> None:
+        journal = self.journal
+        self._runs_cuda_graph = self._runs_cuda_graph or has_graph_output(
+            journal.parameters.grads()
+        )
+        if self._runs_cuda_graph and not self._observer.runs_compiled:
+            # A graph that was captured by hand has no eager form, in which to see what it writes.
+            journal.note_untrained_tensors(journal.objects.modules())
+
+    def _take_gradients_from_graph(self) -> None:
+        if self._runs_cuda_graph:
+            ours = (
+                [] if self._has_bucket_views else self._gradients.unbound(self.journal.parameters)
+            )
+            copy_gradients_out([*ours, *self.journal.leaves.values()])
+
+    @property
+    def _has_bucket_views(self) -> bool:
+        return self.journal.ddp is not None and self.journal.ddp.gradient_as_bucket_view
+
     def _saw_gradient_memory_reused(self) -> bool:
-        if self.journal.ddp is not None and self.journal.ddp.gradient_as_bucket_view:
+        if self._has_bucket_views:
             return True
         memory = memory_of(self.journal.parameters.grads())
         storages = (storage_of(values) for values in memory if values is not None)
@@ -186,6 +212,7 @@ class Prober:
             passes = enumerate(self._passes)
             self._passes = [(partial(self._redraw, at, run), draws) for at, (run, draws) in passes]
         self.journal.parameters.set_grads(self.replay([]).grads)
+        self._take_gradients_from_graph()
 
     @property
     def _needs_own_generator(self) -> bool:
