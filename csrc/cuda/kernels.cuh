@@ -154,7 +154,7 @@ template <class Rule, class Storage>
 __host__ __device__ constexpr int resident_blocks() {
   constexpr Format kWeight = Storage::Weight::kFormat, kState = Storage::State::kFormat;
   if (kWeight == kFloat64) return 2;
-  if (kState == kInt8) return Storage::kHasLowByte && kSlotsOf<Rule> > 1 ? 2 : 3;
+  if (kState == kInt8) return Storage::kHasLowByte || kSlotsOf<Rule> > 1 ? 2 : 3;
   if (kWeight == kFloat16 && kState == kBfloat16) return kSlotsOf<Rule> == 1 ? 3 : 2;
   const bool is_common = std::is_same_v<Rule, Adam> && kState == kWeight;
   return kSlotsOf<Rule> == 1 || is_common ? 4 : 3;
