@@ -4,7 +4,6 @@ from functools import partial
 
 import pytest
 import torch
-import transformers
 from torch import nn
 from torch.nn import functional as F
 
@@ -197,6 +196,7 @@ def test_sgd_keeps_slowing_down_on_larger_trained_models():
 
 
 def test_fresh_weights_of_every_kind_look_fresh():
+    transformers = pytest.importorskip("transformers")  # a GPU runner need not have it
     config = transformers.BertConfig(hidden_size=96, num_hidden_layers=1, vocab_size=50)
     orthogonal = nn.init.orthogonal_(torch.empty(300, 100))
     modules = nn.Conv2d(3, 64, 7), nn.LSTM(8, 64), nn.Embedding(65, 768, padding_idx=0)
