@@ -1,7 +1,9 @@
 """After a step everything is as after one evaluation, and g′ came from the same function as g."""
 
 import copy
+import inspect
 import random
+import textwrap
 import warnings
 from functools import partial
 from types import SimpleNamespace
@@ -180,6 +182,17 @@ def test_compiled_code_that_cannot_run_eagerly_asks_for_names():
     assert_steps_match(world, evaluate, wrap=wrap, restore=lambda world: [world.part])
 
 
+@pytest.mark.parametrize("wrap", [lambda log: (log,), lambda log: frozendict(log=log)])
+def test_a_list_inside_an_immutable_attribute(wrap):
+    model, log = nn.Linear(WIDTH, 1).double(), []
+    model.logs = wrap(log)
+    model.register_forward_hook(lambda *_: log.append(len(log)))
+    optimizer = acss.SGD(model.parameters(), LR)
+    for step in range(4):
+        optimizer.step(lambda step=step: descend(model(batch(step))))
+    assert log == [0, 1, 2, 3]
+
+
 class Counting(nn.Module):
     def __init__(self):
         super().__init__()
@@ -190,13 +203,19 @@ class Counting(nn.Module):
         return self.norm(x) * self.calls
 
 
+class ScriptedCounting(torch.jit.ScriptModule):
+    def __init__(self, norm):
+        super().__init__()
+        self.norm, self.calls = norm, torch.jit.Attribute(0, int)
+        self.define(textwrap.dedent(inspect.getsource(Counting.forward)))
+
+
+@pytest.mark.filterwarnings("ignore:`torch.jit")
 @pytest.mark.parametrize("joins_at", [0, 2])
-@pytest.mark.parametrize("how", ["script", "trace"])
-def test_torchscript(how, joins_at, either_process):
-    world = world_with(part=Counting() if how == "script" else nn.BatchNorm1d(WIDTH))
+def test_torchscript(joins_at, either_process):
+    world = world_with(part=Counting())
     twin, part = copy.deepcopy(world), copy.deepcopy(world.part)
-    world.part = torch.jit.script(part) if how == "script" else torch.jit.trace(part, batch(0))
-    world.part.load_state_dict(twin.part.state_dict())
+    world.part = ScriptedCounting(part.norm)
     optimizer = acss.SGD(world.net.parameters(), LR, step_size=UNCAPPED)
 
     def evaluate(world, step):

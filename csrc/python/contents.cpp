@@ -4,6 +4,10 @@
 
 #include "python/bindings.h"
 
+#ifndef PyAnyDict_Check  // a GPU machine's Python may be older than frozendict
+#define PyAnyDict_Check PyDict_Check
+#endif
+
 namespace acss {
 namespace {
 
@@ -16,7 +20,7 @@ py::handle deque_type;  // set on import, and never released
 // Visits a dict's keys and values in turn, or another container's items.
 template <class Visitor>
 void for_each_item(PyObject* container, Visitor&& visit) {
-  if (PyDict_Check(container)) {
+  if (PyAnyDict_Check(container)) {
     PyObject *key, *value;
     for (Py_ssize_t at = 0; PyDict_Next(container, &at, &key, &value);) visit(key), visit(value);
   } else {
@@ -63,10 +67,10 @@ class Contents {
     return PyDict_Check(object) && !PyDict_GET_SIZE(object);
   }
 
-  // Of a container that is worth noting, or else -1. A tuple never changes,
-  // but what they hold can.
+  // Of a container that is worth noting, or else -1. A tuple or a frozendict never changes,
+  // but what it holds can.
   Py_ssize_t length(PyObject* object) const {
-    if (PyDict_Check(object)) return PyDict_GET_SIZE(object);
+    if (PyAnyDict_Check(object)) return PyDict_GET_SIZE(object);
     if (PyList_CheckExact(object) || PyTuple_CheckExact(object)) return Py_SIZE(object);
     if (Py_IS_TYPE(object, &PySet_Type)) return PySet_GET_SIZE(object);
     return py::type::handle_of(object).is(deque_type) ? PyObject_Length(object) : -1;
@@ -79,10 +83,10 @@ class Contents {
         items_.push_back(py::reinterpret_borrow<py::object>(item));
       });
     const size_t end = items_.size();
-    if (!PyTuple_Check(container))
+    const bool is_dict = PyAnyDict_Check(container);
+    if (is_dict ? PyDict_Check(container) : !PyTuple_Check(container))
       notes_.push_back({py::reinterpret_borrow<py::object>(container), begin, end});
     if (depth == kMaxDepth) return;
-    const bool is_dict = PyDict_Check(container);
     for (size_t at = begin + is_dict; at < end; at += 1 + is_dict) {
       if (is_dict && depth == 0 && PySet_Contains(shallow_keys_.ptr(), items_[at - 1].ptr()))
         continue;

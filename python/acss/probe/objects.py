@@ -202,7 +202,8 @@ class ObjectLog:
             if len(items) > _LONGEST_CONTAINER // 2:
                 self._changing[id(container)] = container
         self._after = [(slot, slot.get()) for slot, _ in self._before.values()]
-        for slot, value in self._before.values():
+        # Two slots can cover the same state, and the one that was noted first has the last word.
+        for slot, value in reversed(self._before.values()):
             if not stays(slot.owner):
                 slot.set(value)
 
@@ -210,5 +211,5 @@ class ObjectLog:
         for container, items in [*reversed(self._contents.changes()), *self._changed]:
             _refill(container, items)
         after, self._after, self._changed = self._after or [], None, []
-        for slot, value in after:
+        for slot, value in reversed(after):
             slot.set(value)
