@@ -54,7 +54,7 @@ if(NOT ACSS_PYTHON)
   return()
 endif()
 
-find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(pybind11 CONFIG REQUIRED)
 file(GLOB bindings CONFIGURE_DEPENDS csrc/python/*.cpp)
 pybind11_add_module(_acss_native NO_EXTRAS ${bindings})

@@ -6,6 +6,7 @@ It uses the torch, Triton, pybind11, CMake, ninja and pytest that are already in
 import argparse
 import json
 import os
+import platform
 import re
 import signal
 import subprocess
@@ -39,7 +40,8 @@ def plan(out: Path, rehearses: bool) -> list[list[Stage]]:
     """Phases, in order. The stages of one phase run side by side."""
     python = [sys.executable, "-m"]
     pip = [*python, "pip", "install", "--no-build-isolation", "--no-deps", "--no-index"]
-    build = [*pip, "--upgrade", "--target", out / "site", ROOT]
+    # Offline, there is only the machine's own Python. The tests show whether that is new enough.
+    build = [*pip, "--ignore-requires-python", "--upgrade", "--target", out / "site", ROOT]
     pytest = [*python, "pytest", "-q", "-p", "no:cacheprovider"]
     small = [*pytest, "tests/test_gpu.py", "-k", "sanitizer"]
     tests = [*pytest, *KERNEL_TESTS]
@@ -132,6 +134,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         stages = [{"name": "find a GPU", "failure": "torch sees no CUDA device", "output": ""}]
     report = {
         "device": torch.cuda.get_device_name() if has_gpu and not args.rehearse else None,
+        "python": platform.python_version(),
         "torch": torch.__version__,
         "stages": stages,
         "speed": json.loads(speed.read_text()) if speed.exists() else None,

@@ -233,7 +233,7 @@ def test_memory_is_flat_and_steps_allocate_nothing_large():
         for _ in range(steps):
             optimizer.step(closure)
         gc.collect()
-        sys._clear_type_cache()  # which keeps up to 4,096 of the names that torch has looked up
+        sys._clear_internal_caches()  # one keeps up to 4,096 of the names that torch has looked up
         sizes.append(tracemalloc.get_traced_memory()[0])
     tracemalloc.stop()
     assert sizes[1] - sizes[0] < 6000

@@ -49,9 +49,14 @@ def test_an_uncoalesced_gradients_values():
     assert torch_private.stored_values(table.weight.grad).tolist() == [[1], [1]]
 
 
-@pytest.mark.filterwarnings("ignore:.*torch.jit.*deprecated")
+@pytest.mark.filterwarnings("ignore:`torch.jit")
 def test_a_scripted_modules_attributes():
-    names = torch_private.script_attributes(torch.jit.script(nn.BatchNorm1d(1)))
+    class Scripted(torch.jit.ScriptModule):
+        def __init__(self):
+            super().__init__()
+            self.norm = nn.BatchNorm1d(1)
+
+    names = torch_private.script_attributes(Scripted().norm)
     assert {"running_mean", "training"} <= set(names) and "weight" not in names
 
 

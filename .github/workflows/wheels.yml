@@ -22,7 +22,7 @@ jobs:
           persist-credentials: false
       - uses: actions/setup-python@v5
         with:
-          python-version: "3.12"
+          python-version-file: .python-version
       # Its settings are in pyproject.toml.
       - run: pipx run cibuildwheel --output-dir wheelhouse
       - uses: actions/upload-artifact@v4

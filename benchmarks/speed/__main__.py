@@ -26,7 +26,7 @@ def measure(
     device = torch.device(case.device)
     contenders = {backend: case.ours(backend) for backend in backends}
     contenders["eager loop"] = case.peer("loop", peers.EagerAcss)
-    mode = peers.fastest_modes(OPTIMIZERS[case.optimizer][0], device, case.dtype)[0]
+    mode = peers.fastest_modes(OPTIMIZERS[case.optimizer][0], device)[0]
     contenders["foreach + fused"] = case.peer(mode)
     if compiles and case.optimizer in ("SGD", "AdamW"):
         contenders["torch.compile"] = case.peer("loop", peers.CompiledAcss)

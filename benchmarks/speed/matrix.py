@@ -48,7 +48,7 @@ def sample(generator: random.Random, shapes: list[str]) -> Case:
 def measure(case: Case, threads: int, bandwidth: Bandwidth, seconds: float) -> dict[str, Any]:
     torch.set_num_threads(threads)
     device = torch.device(case.device)
-    modes = peers.fastest_modes(OPTIMIZERS[case.optimizer][0], device, case.dtype)
+    modes = peers.fastest_modes(OPTIMIZERS[case.optimizer][0], device)
     # One peer at a time on the largest shapes, for memory: fused where it exists, else the loop.
     modes = modes if case.elements < 5e7 else [modes[0] if "fused" in modes else "loop"]
     contenders = {"ours": case.ours(), **{mode: case.peer(mode) for mode in modes}}

@@ -16,10 +16,8 @@ def stock(name: str, groups: Any, mode: str, **options: Any) -> torch.optim.Opti
     return getattr(torch.optim, name)(groups, **options, **flags)
 
 
-def fastest_modes(name: str, device: torch.device, dtype: torch.dtype = torch.float32) -> list[str]:
+def fastest_modes(name: str, device: torch.device) -> list[str]:
     is_fused = name in ("SGD", "Adam", "AdamW") or (name == "Adagrad" and device.type == "cpu")
-    # torch 2.13's fused SGD leaves most of a 16-bit weight unchanged on the CPU.
-    is_fused &= not (name == "SGD" and device.type == "cpu" and dtype.itemsize == 2)
     return ["fused"] * is_fused + ["foreach"] + ["loop"] * (device.type == "cpu")
 
 
