@@ -11,7 +11,7 @@ import triton.language as tl
 from acss_kernels import layout
 from acss_kernels.native import extension
 
-T: TypeAlias = tl.tensor  # noqa: UP040  (Triton reads annotations, and needs the class itself)
+T: TypeAlias = tl.tensor  # noqa: UP040  (Triton 3.6 cannot compile a `type` statement here)
 
 
 def _constants(values: Mapping[str, int]) -> Any:
