@@ -18,7 +18,10 @@ def fault(name: str, device: torch.device) -> str | None:
         backend = backends.load(name)
     except ImportError as error:
         return f"it could not be imported ({error})"
-    return self_check.mismatch(backend, device)
+    # Triton would take seconds to compile the 8-bit kernel, which most programs never use.
+    if (mismatch := self_check.mismatch(backend, device)) or name == "triton":
+        return mismatch
+    return self_check.mismatch(backend, device, case=self_check.steps_in_8_bits)
 
 
 @cache

@@ -12,7 +12,8 @@ import torch
 import acss
 from acss import __main__ as command
 from acss_kernels import backend_for, backends, gpu, selection, self_check
-from acss_kernels.layout import Column, Phase
+from acss_kernels.layout import Column, Format, Phase
+from acss_kernels.native import extension
 from acss_kernels.reference.describe import Addresses
 from helpers import assert_same, handing_over
 
@@ -39,12 +40,19 @@ def without_updates(launch):
     return lambda *arguments: None if arguments[2].phase == Phase.UPDATING else launch(*arguments)
 
 
+def without_8_bit_updates(launch):
+    def is_coded(kernel):
+        return extension.STORAGES[kernel.storage][Column.STATE0] == Format.INT8
+
+    return lambda *arguments: None if is_coded(arguments[2]) else launch(*arguments)
+
+
 @pytest.mark.filterwarnings("error::RuntimeWarning:acss_kernels")
 def test_a_backend_is_checked_once_and_touches_no_generator(as_if_on_a_gpu, monkeypatch):
     monkeypatch.setattr(gpu, "launch_cuda", launches := mock.Mock(wraps=gpu.launch_cuda))
     before = torch.get_rng_state()
     assert backend_for("cpu") == backend_for("cpu", "cuda") == "cuda"
-    assert launches.call_count == 5
+    assert launches.call_count == 5 + 4  # a Curvature step, and two 8-bit updates
     assert_same(torch.get_rng_state(), before)
 
 
@@ -52,6 +60,7 @@ def test_a_backend_is_checked_once_and_touches_no_generator(as_if_on_a_gpu, monk
     ("damage", "reason"),
     [
         (without_updates, "differs"),
+        (without_8_bit_updates, "differs"),
         (lambda _: mock.Mock(side_effect=OSError("no room")), "no room"),
     ],
 )
