@@ -2,6 +2,7 @@
 
 import math
 import threading
+from collections import defaultdict
 from collections.abc import Callable
 from functools import lru_cache, partial
 from typing import Any
@@ -16,10 +17,24 @@ from acss_kernels.native import extension
 from acss_kernels.plan import Plan
 from acss_kernels.rules import SGD, rule_named
 from acss_kernels.selection import select_backend
+from acss_kernels.torch_private import written_arguments
 
 Tensors = list[Tensor]
 _library = torch.library.Library("acss", "DEF")
 _increment_versions = torch.autograd.graph.increment_version
+
+
+def _refuse_dynamic_views(written: Tensors) -> None:
+    """Inductor gives wrong results for these, with any custom op that writes its arguments."""
+    by_storage = defaultdict[torch.UntypedStorage, list[Any]](list)
+    for tensor in written:
+        by_storage[tensor.untyped_storage()] += [(*tensor.shape, tensor.storage_offset())]
+    for views in by_storage.values():
+        if len(views) > 1 and any(isinstance(n, torch.SymInt) for view in views for n in view):
+            raise ValueError(
+                "with dynamic shapes, torch.compile cannot write several views of one buffer. "
+                "Give each tensor its own memory, or compile with dynamic=False."
+            )
 
 
 def _op(schema: str, returns_sums: bool = False) -> Callable[[Callable[..., Any]], None]:
@@ -29,6 +44,9 @@ def _op(schema: str, returns_sums: bool = False) -> Callable[[Callable[..., Any]
             # This also serves as the Meta kernel, where a real tensor would silently go unwritten.
             if any(type(t) in (Tensor, torch.nn.Parameter) for t in tensors):
                 return function(first, *args, **kwargs)
+            given, op = (first, *args), getattr(torch.ops.acss, name).default
+            lists = [given[at] for at, _, is_written in written_arguments(op) if is_written]
+            _refuse_dynamic_views([tensor for each in lists for tensor in each])
             if not returns_sums:
                 return None
             device = scalar_device(first[0].device)

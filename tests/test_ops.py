@@ -111,6 +111,27 @@ def test_fullgraph_compile_without_recompiling():
     assert_same(given["params"] + given["state"], eager["params"] + eager["state"])
 
 
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("shared", ["params", "grads", "saved"])
+def test_compiled_views_of_one_buffer_are_right_or_refused(shared, dynamic):
+    lists = {}
+    for name, value in (("params", 3.0), ("grads", 2.0), ("saved", 0.0)):
+        first, second = torch.full((30,), value).split([10, 20])
+        lists[name] = [first if name == shared else first.clone(), second.view(4, 5)]
+    torch.compiler.reset()
+    probe = torch.compile(lambda *given: ops.probe(*given), dynamic=dynamic, fullgraph=True)
+    if dynamic and shared != "grads":
+        with pytest.raises(RuntimeError, match="several views of one buffer"):
+            probe(*lists.values(), torch.tensor(0.5))
+        expected = {"params": 3, "saved": 0}
+    else:
+        probe(*lists.values(), torch.tensor(0.5))
+        expected = {"params": 2, "saved": 3}
+    assert all(
+        (tensor == value).all() for name, value in expected.items() for tensor in lists[name]
+    )
+
+
 def last(name, change):
     return lambda given: given[name].__setitem__(-1, change(given[name][-1]))
 
