@@ -20,7 +20,6 @@ import acss
 from stateful import PARTS, WIDTH, contents, oracle_step, random_states, set_random_states
 
 UNCAPPED, LR = acss.Curvature(r_max=1e12, normalize=False), 1e-2
-pytestmark = pytest.mark.filterwarnings("ignore:.*torch.jit.*deprecated")
 
 
 def batch(step):
@@ -144,6 +143,27 @@ def test_compiled_code_that_starts_to_write_leaves_no_trace():
         world, lambda w, step: descend(forward(w, batch(step))), 7, between, compiled
     )
     assert world.part.count == 3
+
+
+@pytest.mark.parametrize("part", ["batch norm", "codebook"])
+@pytest.mark.parametrize("replaced", ["module", "buffers"])
+def test_a_replacement_in_compiled_code(replaced, part):
+    def between(world, step):
+        if step == 4 and replaced == "module":
+            world.spare = world.part[0]  # freeing it would have the code compiled again
+            world.part[0] = copy.deepcopy(world.spare)
+        elif step == 4:
+            world.part.float().double()
+
+    world = world_with(part=nn.Sequential(PARTS[part]().requires_grad_(False)))
+    x = batch(0)  # a new generator in each closure would make every step a rehearsal
+
+    def wrap(world):
+        torch.compiler.reset()
+        function = torch.compile(partial(forward, world), backend="aot_eager")
+        return lambda step: descend(function(x))
+
+    assert_steps_match(world, lambda w, step: descend(forward(w, x)), 8, between, wrap)
 
 
 @pytest.mark.parametrize("start", [0, 5])

@@ -6,7 +6,7 @@ import random
 import sys
 import weakref
 from collections import OrderedDict, deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from operator import call
 from types import SimpleNamespace
@@ -115,6 +115,19 @@ def _refill(container: Any, items: list[Any]) -> None:
 def _alive(modules: Modules) -> list[nn.Module]:
     found = list(map(call, list(modules.values())))
     return extension.where_present(found, found)
+
+
+class Attributes:
+    """What some modules hold now, to tell later what has been put in since."""
+
+    def __init__(self, modules: list[nn.Module]) -> None:
+        self._contents = extension.Contents(_LONGEST_CONTAINER, _HOOK_REGISTRIES)
+        self._contents.add(extension.attributes(modules, "__dict__"))
+
+    def newcomers(self) -> Iterator[Any]:
+        for container, held in self._contents.changes():
+            known = set(map(id, held))
+            yield from (item for item in _items(container) if id(item) not in known)
 
 
 class ObjectLog:

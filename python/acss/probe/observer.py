@@ -76,6 +76,8 @@ class Observer:
             for device in devices:
                 self.seen.randomness.of_device(device)
         journal.begin(self.rehearses)
+        if not self.rehearses and self._tripwire and self._tripwire.note_replacements():
+            schedule.bring_forward()  # to learn which of its tensors need no copy
 
     def end(self, was_checked: bool) -> None:
         if not self.has_rehearsed:

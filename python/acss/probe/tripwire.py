@@ -5,6 +5,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from acss.probe.journal import Journal, own_tensors, parts_with_memory
+from acss.probe.objects import Attributes
 from acss.probe.op_watch import leaves_behind
 from acss_kernels.native import extension
 from acss_kernels.torch_private import VERSION, compilation_count
@@ -22,7 +23,20 @@ class Tripwire:
             for part, storage in parts_with_memory(tensor)
             if not (id(storage) in written or journal.memory.covers(storage) or part.is_inference())
         ]
+        self._attributes = Attributes(journal.objects.modules())
         self.arm()
+
+    def note_replacements(self) -> bool:
+        """Call before an evaluation. Compiled code takes a module or a tensor that has replaced
+        another without being compiled again. Returns whether any is a module."""
+        journal, has_module = self._journal, False
+        for thing in list(self._attributes.newcomers()):
+            if isinstance(thing, nn.Module):
+                journal.note_named(thing)
+                has_module = True
+            elif isinstance(thing, Tensor) and not thing.requires_grad:
+                journal.note_write(thing)
+        return has_module
 
     def arm(self) -> None:
         self._versions = extension.attributes(self._tensors, VERSION)
