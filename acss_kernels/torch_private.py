@@ -4,6 +4,7 @@ tests/test_torch_private.py checks them, and tests/test_distributed.py those tha
 """
 
 import sys
+from types import CodeType
 from typing import Any
 
 import torch
@@ -87,3 +88,32 @@ def compiled_call_count() -> int:
 def compilation_count() -> int:
     """It grows when a function is compiled, or compiled again."""
     return torch._dynamo.convert_frame.FRAME_COMPILE_COUNTER.total()
+
+
+def compiled_function_code() -> CodeType:
+    """The code of every function that `torch.compile` returns."""
+    maker = torch._dynamo.eval_frame._TorchDynamoContext.__call__.__code__
+    codes = (each for each in maker.co_consts if isinstance(each, CodeType))
+    return next(code for code in codes if code.co_name == "compile_wrapper")
+
+
+def compiled_codes() -> dict[int, Any]:
+    """Its keys are the ids of the code objects that the compiler has written. It stays current."""
+    return torch._dynamo.utils.orig_code_map.values
+
+
+def is_compiler_at_work() -> bool:
+    """Unlike `torch.compiler.is_compiling`, it also covers a backward pass's late compilation."""
+    return torch._guards.CompileContext.try_get() is not None
+
+
+def function_modes() -> list[Any]:
+    """This thread's `TorchFunctionMode`s. `with` can only take off the last of them."""
+    return torch.overrides._get_current_function_mode_stack()
+
+
+def set_function_modes(modes: list[Any]) -> None:
+    for _ in function_modes():
+        torch.overrides._pop_mode()
+    for mode in modes:
+        torch.overrides._push_mode(mode)

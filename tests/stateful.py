@@ -3,13 +3,18 @@
 import copy
 import math
 import random
+from functools import cache, partial
 from types import SimpleNamespace
 
 import numpy as np
+import pytest
 import torch
 from torch import nn
 
+import acss
+
 WIDTH = 4
+UNCAPPED, LR = acss.Curvature(r_max=1e12, normalize=False), 1e-2
 
 
 class GrowingCache(nn.Module):
@@ -143,6 +148,27 @@ PARTS = {
     "queue": Queue,
 }
 
+# What a closure can do to things outside any module.
+LOOSE_EFFECTS = {
+    "item": lambda w, y: w.bank.__setitem__(0, w.bank[0] + y.detach()[0]),
+    "operator": lambda w, y: w.bank.__iadd__(y.detach().mean()),
+    "out": lambda w, y: torch.add(w.bank, y.detach().mean(), out=w.bank),
+    "data": lambda w, y: setattr(w.bank, "data", w.bank + y.detach().mean()),
+    "view of data": lambda w, y: w.bank.data[1:].add_(y.detach().mean()),
+    "foreach": lambda w, y: torch._foreach_add_([w.bank], 0.5),
+    "op": lambda w, y: torch.ops.aten.add_(w.bank, y.detach().mean()),
+    "inplace=": lambda w, y: nn.functional.dropout(w.bank, 0.3, inplace=True),
+    "init": lambda w, y: nn.init.normal_(w.bank),
+    "max_norm": lambda w, y: nn.functional.embedding(
+        torch.tensor([0]), w.bank, max_norm=y.std().item()
+    ),
+    "resize": lambda w, y: w.bank.resize_(len(w.bank) + 1, WIDTH)[-1].copy_(y.detach()[0]),
+    "generator": lambda w, y: y.add_(torch.rand((), generator=w.generator)),
+    "python": lambda w, y: y.mul_(random.random()),
+    "numpy": lambda w, y: y.mul_(np.random.rand()),
+    "loose leaf": lambda w, y: y.mul_(w.leaf.exp()),
+}
+
 
 def random_states():
     return torch.get_rng_state().numpy(), random.getstate(), np.random.get_state()
@@ -192,7 +218,62 @@ def contents(value):
     if isinstance(value, nn.Module | SimpleNamespace):
         return contents(vars(value))
     if isinstance(value, dict):
-        return {key: contents(each) for key, each in value.items() if "hook" not in str(key)}
+        ours = (key for key in value if "hook" not in str(key) and key != "_is_torch_compile")
+        return {key: contents(value[key]) for key in ours}
     if isinstance(value, list | tuple):
         return [contents(each) for each in value]
     return value if isinstance(value, int | float | np.ndarray) else None
+
+
+@cache
+def _batch(step):
+    generator = torch.Generator().manual_seed(step)
+    return torch.randn(5 + step % 4, WIDTH, generator=generator, dtype=torch.float64)
+
+
+def batch(step):
+    """Drawn once: a new generator in each closure would make every compiled step a rehearsal."""
+    return _batch(step).clone()
+
+
+def world_with(**others):
+    """`net` is trained. The rest belongs to no optimizer, and is not reachable from it."""
+    world = SimpleNamespace(net=nn.Linear(WIDTH, WIDTH).double(), **others)
+    for value in others.values():
+        if isinstance(value, nn.Module):
+            value.double()
+    return world
+
+
+def forward(world, x):
+    return world.part(world.net(x))
+
+
+def descend(output):
+    (loss := (output - 1).square().mean() + output.pow(4).mean() / 10).backward()
+    return loss
+
+
+def assert_steps_match(world, evaluate, steps=6, between=None, wrap=None, restore=lambda w: ()):
+    """`wrap(world)` gives a function to use in place of `evaluate`, such as a compiled one."""
+
+    def trained(world):
+        return list(world.net.parameters())
+
+    twin = copy.deepcopy(world)
+    optimizer = acss.SGD(trained(world), LR, step_size=UNCAPPED, restore=restore(world))
+    ours = wrap(world) if wrap else partial(evaluate, world)
+    for step in range(steps):
+        for each in (world, twin) if between else ():
+            between(each, step)
+        before = random_states()
+        ratio = oracle_step(twin, trained, partial(evaluate, step=step), LR)
+        after = random_states()
+        set_random_states(before)
+        optimizer.step(partial(ours, step=step))
+        assert optimizer.stats.ratio.item() == pytest.approx(ratio, rel=1e-8), step
+        torch.testing.assert_close(contents(world), contents(twin), rtol=1e-8, atol=1e-10)
+        # Or rounding errors would grow from step to step.
+        for param, right in zip(trained(world), trained(twin), strict=True):
+            right.data.copy_(param)
+        np.testing.assert_equal(random_states(), after)

@@ -389,6 +389,25 @@ def stateful_parts_count_one_evaluation():
         assert inner[1].num_batches_tracked == inner[2].calls == inner[3].histogram[0] == STEPS
 
 
+def one_rank_swaps_a_module_in_compiled_code():
+    """No rehearsal can come forward for it, since the other rank would not join in."""
+    for wrap in (DistributedDataParallel, sharded):
+        torch.compiler.reset()
+        model, critics = network(), [nn.BatchNorm1d(2).double() for _ in range(2)]
+        model[2].compile(backend="aot_eager")
+        model = wrap(model)
+        judge = torch.compile(lambda critic, y: critic(y).sin().mean(), backend="aot_eager")
+        optimizer = optimizer_for("Curvature", model.parameters())
+
+        def closure(critic, x, model=model, judge=judge):
+            judge(critic, model(x)).backward()
+
+        for step, x in enumerate(DATA[:8]):
+            optimizer.step(partial(closure, critics[step >= 5 and dist.get_rank()], own_rows(x)))
+        counts = [critic.num_batches_tracked.item() for critic in critics]
+        assert counts == ([5, 3] if dist.get_rank() else [8, 0])
+
+
 def a_group_without_the_cpu_gets_its_sums_elsewhere():
     with (
         mock.patch.object(dist, "get_backend_config", return_value="meta:nccl"),
@@ -419,6 +438,7 @@ def test_two_ranks(tmp_path):
     ]
     scenarios += [one_ranks_next_batch_stops_every_rank, stateful_parts_count_one_evaluation]
     scenarios += [
+        one_rank_swaps_a_module_in_compiled_code,
         a_group_without_the_cpu_gets_its_sums_elsewhere,
         partial(resume_through_accelerate, tmp_path),
     ]

@@ -236,6 +236,21 @@ def test_a_model_and_its_loss_in_a_cuda_graph(way, rule, steps):
     torch.testing.assert_close(run(graphed, forward), run(model, model), rtol=1e-6, atol=1e-7)
 
 
+@pytest.mark.filterwarnings("ignore:::torch")
+def test_an_output_of_a_cuda_graph_that_is_edited_in_place(steps):
+    def run(compile):
+        model = network(dropout=0).to(GPU)
+        optimizer, teacher = optimizer_for("Curvature", model.parameters()), compile(torch.cos)
+        for x in steps:
+            torch.compiler.cudagraph_mark_step_begin()
+            optimizer.step(lambda x=x: loss_of(model, teacher(x).div_(2)).backward())
+        return model.state_dict()
+
+    torch.compiler.reset()
+    graphed = run(partial(torch.compile, mode="reduce-overhead"))
+    torch.testing.assert_close(graphed, run(lambda function: function))
+
+
 @pytest.mark.parametrize("is_reentrant", [False, True])
 def test_buffers_that_the_backward_thread_writes(is_reentrant, steps):
     model, x = network().to(GPU), steps[0].clone().requires_grad_()

@@ -2,7 +2,6 @@
 
 import copy
 import inspect
-import random
 import textwrap
 import warnings
 from functools import partial
@@ -17,53 +16,19 @@ from torch import nn
 from torch.func import functional_call, stack_module_state, vmap
 
 import acss
-from stateful import PARTS, WIDTH, contents, oracle_step, random_states, set_random_states
-
-UNCAPPED, LR = acss.Curvature(r_max=1e12, normalize=False), 1e-2
-
-
-def batch(step):
-    generator = torch.Generator().manual_seed(step)
-    return torch.randn(5 + step % 4, WIDTH, generator=generator, dtype=torch.float64)
-
-
-def world_with(**others):
-    """`net` is trained. The rest belongs to no optimizer, and is not reachable from it."""
-    world = SimpleNamespace(net=nn.Linear(WIDTH, WIDTH).double(), **others)
-    for value in others.values():
-        if isinstance(value, nn.Module):
-            value.double()
-    return world
-
-
-def descend(output):
-    (loss := (output - 1).square().mean() + output.pow(4).mean() / 10).backward()
-    return loss
-
-
-def assert_steps_match(world, evaluate, steps=6, between=None, wrap=None, restore=lambda w: ()):
-    """`wrap(world)` gives a function to use in place of `evaluate`, such as a compiled one."""
-
-    def trained(world):
-        return list(world.net.parameters())
-
-    twin = copy.deepcopy(world)
-    optimizer = acss.SGD(trained(world), LR, step_size=UNCAPPED, restore=restore(world))
-    ours = wrap(world) if wrap else partial(evaluate, world)
-    for step in range(steps):
-        for each in (world, twin) if between else ():
-            between(each, step)
-        before = random_states()
-        ratio = oracle_step(twin, trained, partial(evaluate, step=step), LR)
-        after = random_states()
-        set_random_states(before)
-        optimizer.step(partial(ours, step=step))
-        assert optimizer.stats.ratio.item() == pytest.approx(ratio, rel=1e-8), step
-        torch.testing.assert_close(contents(world), contents(twin), rtol=1e-8, atol=1e-10)
-        # Or rounding errors would grow from step to step.
-        for param, right in zip(trained(world), trained(twin), strict=True):
-            right.data.copy_(param)
-        np.testing.assert_equal(random_states(), after)
+from stateful import (
+    LOOSE_EFFECTS,
+    LR,
+    PARTS,
+    UNCAPPED,
+    WIDTH,
+    assert_steps_match,
+    batch,
+    descend,
+    forward,
+    oracle_step,
+    world_with,
+)
 
 
 @settings(max_examples=60)
@@ -92,114 +57,6 @@ def test_each_part_in_a_module_that_joins_late(part, either_process):
         return descend(world.part(y) if step >= 2 else y)
 
     assert_steps_match(world_with(part=PARTS[part]()), evaluate, steps=12)
-
-
-def forward(world, x):
-    return world.part(world.net(x))
-
-
-def compiled(world):
-    torch.compiler.reset()
-    function = torch.compile(partial(forward, world), backend="aot_eager", dynamic=True)
-    return lambda step: descend(function(batch(step)))
-
-
-@pytest.mark.parametrize(
-    "part", ["batch norm", "spectral norm", "cache", "codebook", "teacher", "dropout"]
-)
-def test_a_foreign_part_in_compiled_code(part):
-    world = world_with(part=PARTS[part]())
-    assert_steps_match(world, lambda w, step: descend(forward(w, batch(step))), wrap=compiled)
-
-
-def test_compiled_code_that_switches_to_training():
-    def between(world, step):
-        world.part.train(step >= 3)
-
-    world = world_with(part=nn.BatchNorm1d(WIDTH))
-    assert_steps_match(
-        world, lambda w, step: descend(forward(w, batch(step))), 6, between, compiled
-    )
-
-
-def test_compiled_code_that_starts_to_write_leaves_no_trace():
-    class Late(nn.Module):
-        def __init__(self):
-            super().__init__()
-            self.register_buffer("count", torch.zeros(()))
-            self.counts = False
-
-        def forward(self, x):
-            if self.counts:
-                self.count += 1
-            return x.tanh()
-
-    world = world_with(part=Late())
-
-    def between(world, step):
-        world.part.counts = step >= 4
-
-    assert_steps_match(
-        world, lambda w, step: descend(forward(w, batch(step))), 7, between, compiled
-    )
-    assert world.part.count == 3
-
-
-@pytest.mark.parametrize("part", ["batch norm", "codebook"])
-@pytest.mark.parametrize("replaced", ["module", "buffers"])
-def test_a_replacement_in_compiled_code(replaced, part):
-    def between(world, step):
-        if step == 4 and replaced == "module":
-            world.spare = world.part[0]  # freeing it would have the code compiled again
-            world.part[0] = copy.deepcopy(world.spare)
-        elif step == 4:
-            world.part.float().double()
-
-    world = world_with(part=nn.Sequential(PARTS[part]().requires_grad_(False)))
-    x = batch(0)  # a new generator in each closure would make every step a rehearsal
-
-    def wrap(world):
-        torch.compiler.reset()
-        function = torch.compile(partial(forward, world), backend="aot_eager")
-        return lambda step: descend(function(x))
-
-    assert_steps_match(world, lambda w, step: descend(forward(w, x)), 8, between, wrap)
-
-
-@pytest.mark.parametrize("start", [0, 5])
-def test_a_new_head_in_compiled_code(start):
-    world = world_with(heads=nn.ModuleList(nn.BatchNorm1d(WIDTH) for _ in range(4)))
-
-    def evaluate(world, step, run=lambda net, head, x: head(net(x))):
-        return descend(run(world.net, world.heads[max(step - start, 0)], batch(step)))
-
-    def wrap(world):
-        torch.compiler.reset()
-        run = torch.compile(lambda net, head, x: head(net(x)), backend="aot_eager")
-        return partial(evaluate, world, run=run)
-
-    assert_steps_match(world, evaluate, start + 4, wrap=wrap)
-
-
-def test_compiled_code_that_cannot_run_eagerly_asks_for_names():
-    def forward_if_compiled(world, x):
-        y = forward(world, x)
-        if not torch.compiler.is_compiling():
-            raise torch.OutOfMemoryError
-        return y
-
-    def wrap(world):
-        torch.compiler.reset()
-        function = torch.compile(partial(forward_if_compiled, world), backend="aot_eager")
-        return lambda step: descend(function(batch(step)))
-
-    def evaluate(world, step):
-        return descend(forward(world, batch(step)))
-
-    with pytest.raises(RuntimeError, match=r"restore=\[model\]"):
-        assert_steps_match(world_with(part=PARTS["codebook"]()), evaluate, wrap=wrap)
-    world = world_with(part=PARTS["codebook"]())
-    assert_steps_match(world, evaluate, wrap=wrap, restore=lambda world: [world.part])
 
 
 @pytest.mark.parametrize("wrap", [lambda log: (log,), lambda log: frozendict(log=log)])
@@ -271,27 +128,6 @@ def test_an_ensemble_under_vmap(either_process):
         )
 
     assert_steps_match(world_with(params=params, buffers=buffers), evaluate)
-
-
-LOOSE_EFFECTS = {
-    "item": lambda w, y: w.bank.__setitem__(0, w.bank[0] + y.detach()[0]),
-    "operator": lambda w, y: w.bank.__iadd__(y.detach().mean()),
-    "out": lambda w, y: torch.add(w.bank, y.detach().mean(), out=w.bank),
-    "data": lambda w, y: setattr(w.bank, "data", w.bank + y.detach().mean()),
-    "view of data": lambda w, y: w.bank.data[1:].add_(y.detach().mean()),
-    "foreach": lambda w, y: torch._foreach_add_([w.bank], 0.5),
-    "op": lambda w, y: torch.ops.aten.add_(w.bank, y.detach().mean()),
-    "inplace=": lambda w, y: nn.functional.dropout(w.bank, 0.3, inplace=True),
-    "init": lambda w, y: nn.init.normal_(w.bank),
-    "max_norm": lambda w, y: nn.functional.embedding(
-        torch.tensor([0]), w.bank, max_norm=y.std().item()
-    ),
-    "resize": lambda w, y: w.bank.resize_(len(w.bank) + 1, WIDTH)[-1].copy_(y.detach()[0]),
-    "generator": lambda w, y: y.add_(torch.rand((), generator=w.generator)),
-    "python": lambda w, y: y.mul_(random.random()),
-    "numpy": lambda w, y: y.mul_(np.random.rand()),
-    "loose leaf": lambda w, y: y.mul_(w.leaf.exp()),
-}
 
 
 @pytest.mark.parametrize("start", [0, 3])

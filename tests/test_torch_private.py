@@ -1,5 +1,6 @@
 """Each private name of torch that we use still does what we use it for."""
 
+import inspect
 import re
 import subprocess
 import sys
@@ -8,6 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 from torch import nn
+from torch.overrides import BaseTorchFunctionMode
 
 from acss_kernels import torch_private
 
@@ -67,6 +69,34 @@ def test_a_grad_scaler_unscales_for_a_fused_optimizer_without_its_mark():
     optimizer.step = lambda: param.grad.item()
     scaler.scale(param.sum()).backward()
     assert scaler.step(optimizer) == 1
+
+
+def test_the_compilers_code_and_its_work():
+    callers, at_work = [], []
+
+    def backend(graph, inputs):
+        at_work.append(torch_private.is_compiler_at_work())
+
+        def run(x):
+            at_work.append(torch_private.is_compiler_at_work())
+            callers.extend(each.frame.f_code for each in inspect.stack(0))
+            return graph(x)
+
+        return run
+
+    function = torch.compile(lambda x: x + 1, backend=backend)
+    function(torch.ones(1))
+    assert at_work == [True, False] and function.__code__ is torch_private.compiled_function_code()
+    written = [code.co_name for code in callers if id(code) in torch_private.compiled_codes()]
+    assert written == ["<lambda>"]
+
+
+def test_a_function_mode_can_be_taken_from_under_another():
+    with BaseTorchFunctionMode() as first, BaseTorchFunctionMode() as second:
+        assert torch_private.function_modes() == [first, second]
+        torch_private.set_function_modes([second])
+        assert torch_private.function_modes() == [second]
+        torch_private.set_function_modes([first, second])
 
 
 def test_the_compilers_counts():

@@ -116,7 +116,7 @@ PYBIND11_MODULE(_acss_native, m) {
   bind_layouts(m);
   bind_tensor_lists(m);
   bind_contents(m);
-  bind_method_watch(m);
+  bind_call_filter(m);
   m.def("supported_isas", supported_isas);
   m.def("current_isa", current_isa);
   m.def("select_isa", select_isa);

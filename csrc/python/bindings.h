@@ -8,6 +8,6 @@ namespace acss {
 void bind_layouts(pybind11::module_& m);
 void bind_tensor_lists(pybind11::module_& m);
 void bind_contents(pybind11::module_& m);
-void bind_method_watch(pybind11::module_& m);
+void bind_call_filter(pybind11::module_& m);
 
 }  // namespace acss

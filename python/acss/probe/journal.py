@@ -81,6 +81,10 @@ class Journal:
         # Other tensors whose `.grad` a backward pass adds to.
         self.leaves: dict[int, Tensor] = {}
         self.has_new_module = self.initialised_something = False
+        # The storages that were noted for a reason that lasts, by id. Beside compiled code, its own
+        # results cannot be told from older memory, so what is noted there counts for one step only.
+        self.lasting: set[int] = set()
+        self.is_beside_compiled_code = False
         self._grads_aside: list[tuple[Tensor, Tensor | None]] | None = None
         self._module_storages: dict[int, UntypedStorage] | None = None
         self._param_spans: dict[int, list[tuple[Span, Tensor]]] | None = None
@@ -153,6 +157,19 @@ class Journal:
             if changes_shape:
                 self.objects.note(objects.data_slot(part))
             self.memory.note(Span.of(part, storage))
+            if not self.is_beside_compiled_code:
+                self.lasting.add(id(storage))
+
+    def note_late_write(self, tensor: Tensor) -> bool:
+        """Call after a write that nothing announced. The tensor is noted as it is now, so that the
+        probe leaves no trace, and later steps copy it in time. Returns whether it had no copy."""
+        spans = [Span.of(*part) for part in parts_with_memory(tensor)]
+        missed = [span for span in spans if not self.memory.has_copy(span)]
+        for span in missed:
+            self.memory.note(span)
+        if missed:
+            self.memory.learn(missed)
+        return bool(missed)
 
     def note_rebinding(self, tensor: Tensor) -> None:
         """Call before `tensor.data = ...`."""
@@ -212,9 +229,9 @@ class Journal:
     def learn(self, runs_compiled: bool) -> bool:
         """Call after a rehearsal, so that later steps copy what it noted in advance, and together.
 
-        Returns whether it met anything new.
+        Returns whether it saw anything written for the first time.
         """
-        spans = self.memory.noted
+        spans = [span for span in self.memory.noted if id(span.storage) in self.lasting]
         if runs_compiled:
             # Another step may write another slice, unseen. Parameters must not be covered, though.
             spans = [s if self._holds_parameters(s.storage) else Span(s.storage) for s in spans]
@@ -227,7 +244,7 @@ class Journal:
             for param in module.parameters(recurse=False):
                 self.note_leaf(param)
         self._learned_leaves = dict(self.leaves)
-        return self.objects.learn() | is_new | self.has_new_module
+        return self.objects.learn() | is_new
 
     def _spans_of_parameters(self) -> dict[int, list[tuple[Span, Tensor]]]:
         if self._param_spans is None:

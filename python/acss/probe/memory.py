@@ -50,6 +50,10 @@ class Span(NamedTuple):
 
     def view(self) -> Tensor:
         """The part that still exists."""
+        try:
+            self.storage.data_ptr()
+        except RuntimeError:  # it was an output of a CUDA graph, which has run again
+            return torch.empty(0, dtype=torch.uint8, device=self.storage.device)
         size = self.storage.nbytes()
         begin, end = min(self.begin, size), min(self.end or size, size)
         with torch.inference_mode(False):
@@ -142,6 +146,10 @@ class MemoryLog:
         self._is_batch_current = False
         return bool(new)
 
+    def learned_storages(self) -> set[int]:
+        """By id."""
+        return {id(reference()) for reference, _, _ in self._learned}
+
     def note_allocation(self, storage: UntypedStorage) -> None:
         # By address, which no storage that is older than this evaluation can have.
         if storage.resizable() and storage.nbytes():
@@ -152,6 +160,10 @@ class MemoryLog:
 
     def covers(self, storage: UntypedStorage) -> bool:
         return id(storage) in self._covered_by_batch or id(storage) in self._covered
+
+    def has_copy(self, span: Span) -> bool:
+        """Whether it is fresh or noted, so that it needs no other copy."""
+        return self.is_fresh(span.storage) or self.covers(span.storage) or span in self.noted
 
     def note(self, span: Span) -> None:
         """Call before the span is written."""

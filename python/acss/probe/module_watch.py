@@ -9,8 +9,9 @@ import torch
 from torch import nn
 from torch.utils.hooks import RemovableHandle
 
+from acss.probe import call_events
 from acss.probe.journal import Journal
-from acss_kernels.native import extension
+from acss_kernels.torch_private import never_compiled
 
 
 def watching_calls(on_call: Callable[[nn.Module], None]) -> RemovableHandle:
@@ -23,23 +24,34 @@ def watching_calls(on_call: Callable[[nn.Module], None]) -> RemovableHandle:
     return nn.modules.module.register_module_forward_pre_hook(hook)
 
 
+class _EveryUse(call_events.Listener):
+    def __init__(self, journal: Journal) -> None:
+        super().__init__()
+        self._journal = journal
+        self.built: list[nn.Module] = []
+
+    @never_compiled
+    def use(self, thing: Any) -> None:
+        journal, self.ignored[id(thing)] = self._journal, thing
+        if isinstance(thing, torch.amp.GradScaler):
+            journal.scaler = thing
+        elif isinstance(thing, torch.optim.Optimizer):  # whose first step makes its state
+            journal.objects.note_container(vars(thing).get("state", {}))
+        # Going back to the middle of its constructor would break a module that is being built.
+        elif "_modules" not in vars(thing):
+            self.built.append(thing)
+        elif not journal.objects.knows(thing):
+            journal.note_module(thing)
+
+
 @contextmanager
 def watching_every_use(journal: Journal) -> Iterator[None]:
     """For a rehearsal. A module can be used through any of its methods, which no hook sees."""
-    built: list[nn.Module] = []
-
-    def on_use(module: Any) -> None:
-        if isinstance(module, torch.amp.GradScaler):
-            journal.scaler = module
-        elif isinstance(module, torch.optim.Optimizer):  # whose first step makes its state
-            journal.objects.note_container(vars(module).get("state", {}))
-        # Going back to the middle of its constructor would break a module that is being built.
-        elif "_modules" not in vars(module):
-            built.append(module)
-        elif not journal.objects.knows(module):
-            journal.note_module(module)
-
-    with extension.MethodWatch((nn.Module, torch.optim.Optimizer, torch.amp.GradScaler), on_use):
-        yield
-    whole = (module for module in built if "_modules" in vars(module))
+    unsubscribe = call_events.subscribe(uses := _EveryUse(journal))
+    try:
+        with uses:
+            yield
+    finally:
+        unsubscribe()
+    whole = (module for module in uses.built if "_modules" in vars(module))
     journal.initialised_something |= any(next(m.parameters(), None) is not None for m in whole)

@@ -1,7 +1,7 @@
 """Decides how closely each evaluation is watched, and learns from what it sees.
 
 Eager code is watched lightly on every probing step, and op by op in a rehearsal. Compiled code
-cannot be watched: it is rehearsed without compilation, and a tripwire covers the steps between.
+hides its ops: it is rehearsed without compilation, and watched from outside on the steps between.
 """
 
 import threading
@@ -17,14 +17,14 @@ from acss import refusals
 from acss.distributed import has_peers
 from acss.parameters import Parameters
 from acss.probe import module_watch
+from acss.probe.compiled_watch import CompiledWatch
 from acss.probe.eager import without_compilation
 from acss.probe.journal import Journal
 from acss.probe.op_watch import CallWatch, Observations, OpWatch
 from acss.probe.randomness import Randomness
 from acss.probe.rounding import Rounding
-from acss.probe.schedule import RehearsalSchedule
+from acss.probe.schedule import RehearsalSchedule, TrainingFlags
 from acss.probe.tripwire import Tripwire
-from acss_kernels.native import extension
 from acss_kernels.torch_private import compiled_call_count, compiled_function_count
 
 Closure = Callable[[], Any]
@@ -42,7 +42,8 @@ class Observer:
         self.seen = Observations(journal, randomness, Rounding())
         self._journal, self._schedule = journal, RehearsalSchedule()
         self._tripwire: Tripwire | None = None
-        self._compiled_functions = 0
+        self._compiled_watch: CompiledWatch | None = None
+        self._compiled_functions, self._training_flags = 0, TrainingFlags([])
         self.runs_compiled = False
         # Its gradients come from outside torch, so that there are no calls to watch.
         self._only_hands_over = False
@@ -59,7 +60,7 @@ class Observer:
         if not has_peers():  # another function may do anything
             schedule.note_situation(getattr(getattr(closure, "func", closure), "__code__", None))
         if self.runs_compiled or journal.has_script:
-            schedule.note_situation(self._training_flags())
+            schedule.note_situation(self._training_flags.read())
         may_compile = self.runs_compiled
         if not may_compile and compiled_function_count() != self._compiled_functions:
             schedule.bring_forward()
@@ -87,13 +88,17 @@ class Observer:
         self._only_hands_over = not self.seen.ran_an_op and bool(
             parameters.having(parameters.grads())
         )
-        self._tripwire = Tripwire(self._journal) if self.runs_compiled else None
+        if self.runs_compiled:
+            self._tripwire = Tripwire(self._journal)
+            self._compiled_watch = self._compiled_watch or CompiledWatch(self.seen)
+            self._compiled_watch.note_rehearsal()
         if was_checked:
-            self._schedule.note_situation(self._training_flags())
+            # One rank may meet or free modules that others do not, and must not rehearse alone.
+            if not (self._schedule.count and has_peers()):
+                self._training_flags = TrainingFlags(self._journal.objects.modules())
+            self._schedule.note_situation(self._training_flags.read())
+            is_new |= not self._schedule.count  # on every rank alike
             self._schedule.note_rehearsal(is_unsettled=is_new and self.runs_compiled)
-
-    def _training_flags(self) -> tuple[bool, ...]:
-        return tuple(extension.attributes(self._journal.objects.modules(), "training"))
 
     def run_first(self, run: Closure) -> Any:
         """One pass of the first evaluation."""
@@ -102,12 +107,14 @@ class Observer:
         if not (self.runs_compiled or self.owes_eager_rehearsal):
             loss = self._watch(run, every_op=self.rehearses and not self._was_rehearsed_eagerly)
             is_new = bool(self.runs_compiled)
-        elif self._tripwire is None:
+        elif self._tripwire is None or (watch := self._compiled_watch) is None:
             return run()
         else:
             self._tripwire.arm()
-            loss = run()
-            is_new = self._tripwire.has_tripped(loss) and not self.has_rehearsed
+            loss = watch.run(run)
+            is_new = (self._tripwire.has_tripped(loss) or watch.was_late) and not self.has_rehearsed
+            if watch.wants_rehearsal:
+                self._schedule.bring_forward()
         self.was_late |= is_new
         # Every rank meets compiled code at once, but only one may have to compile it again.
         if is_new and (self._tripwire is None or not has_peers()):
@@ -115,8 +122,11 @@ class Observer:
         return loss
 
     def run_again(self, run: Closure) -> Any:
-        is_bare = self.runs_compiled or self._only_hands_over
-        return run() if is_bare else self._watch(run, every_op=False)
+        if self._only_hands_over:
+            return run()
+        if self.runs_compiled:
+            return self._compiled_watch.run(run) if self._compiled_watch else run()
+        return self._watch(run, every_op=False)
 
     def run_eagerly(self, run: Closure) -> Any:
         """A rehearsal that is not the first evaluation, and that the caller undoes."""

@@ -1,11 +1,27 @@
 """When a probe is rehearsed: watched op by op, and checked for repeating."""
 
+import weakref
 from collections.abc import Hashable
+from operator import call
+
+from torch import nn
 
 from acss.distributed import has_peers
 
 _FIRST_GAP, _GROWTH, _LONGEST_GAP = 8, 4, 512  # in probes
 _MOST_SITUATIONS = 32
+
+
+class TrainingFlags:
+    """Which of some modules are in training mode. One that is freed keeps its first answer."""
+
+    def __init__(self, modules: list[nn.Module]) -> None:
+        self._modules = list(map(weakref.ref, modules))
+        self._first = [module.training for module in modules]
+
+    def read(self) -> tuple[bool, ...]:
+        names = ["training"] * len(self._first)
+        return tuple(map(getattr, map(call, self._modules), names, self._first))
 
 
 class RehearsalSchedule:

@@ -15,13 +15,13 @@ class Tripwire:
     def __init__(self, journal: Journal) -> None:
         """Call after a rehearsal. It covers the known modules' tensors that were only read."""
         self._journal = journal
-        written = {id(span.storage) for span in journal.memory.noted}
+        written = journal.lasting | journal.memory.learned_storages()
         self._tensors = [
             part
             for module in journal.objects.modules()
             for tensor in own_tensors(module)
             for part, storage in parts_with_memory(tensor)
-            if not (id(storage) in written or journal.memory.covers(storage) or part.is_inference())
+            if not (id(storage) in written or part.is_inference())
         ]
         self._attributes = Attributes(journal.objects.modules())
         self.arm()
@@ -49,7 +49,7 @@ class Tripwire:
         if versions != self._versions:
             for tensor, before, now in zip(self._tensors, self._versions, versions, strict=True):
                 if now != before:
-                    journal.note_write(tensor)
+                    journal.note_late_write(tensor)
         leaves = leaves_behind([loss]) if isinstance(loss, Tensor) else []
         for leaf in extension.unknown_leaves(leaves, {}, journal.parameters.by_id, journal.leaves):
             journal.note_leaf(leaf)

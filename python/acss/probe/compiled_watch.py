@@ -1,0 +1,158 @@
+"""Watches an evaluation that runs compiled code, without having that code compiled again.
+
+Outside compiled functions, a `CallWatch` sees what it sees in eager code. It is set aside while
+one runs, since the compiler's guards would notice it. Inside, nothing sees the ops, so whatever the
+last rehearsal did not meet is copied before the code that can reach it runs.
+"""
+
+import weakref
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from functools import partial
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.weak import WeakIdKeyDictionary
+
+from acss.probe import call_events
+from acss.probe.journal import own_tensors, parts_with_memory, tensors_in
+from acss.probe.op_watch import CallWatch, Observations
+from acss.probe.reach import Path, follow, paths_from
+from acss_kernels.torch_private import (
+    VERSION,
+    function_modes,
+    is_compiler_at_work,
+    never_compiled,
+    set_function_modes,
+)
+
+
+@dataclass
+class _Reach:
+    """Of one piece of compiled code. It has no branches, so its first run shows what it writes."""
+
+    modules: list[Path] = field(default_factory=list)
+    written: list[Path] = field(default_factory=list)
+    writes_parameters: bool = False
+
+
+def _held_tensors(root: nn.Module) -> Iterator[Tensor]:
+    for module in root.modules():
+        yield from own_tensors(module)
+        for value in vars(module).values():
+            yield from tensors_in(list(value.values()) if isinstance(value, dict) else value)
+
+
+class CompiledWatch(call_events.Listener):
+    def __init__(self, seen: Observations) -> None:
+        super().__init__()
+        self._seen, self._journal = seen, seen.journal
+        self._reaches = WeakIdKeyDictionary()
+        self._rehearsed: dict[int, weakref.ref[nn.Module]] = {}
+        # A function that is running, and the modes that were on when it was called.
+        self._set_aside: tuple[FrameType, list[Any]] | None = None
+        # Tensors that are not copied, with their versions and what to learn if those change.
+        self._uncopied: list[tuple[Tensor, int, Callable[[], object] | None]] = []
+        self.was_late = False  # the last evaluation wrote something before it was copied
+        self.wants_rehearsal = False  # a new module has stayed, and need not be copied whole
+        call_events.subscribe(self)
+
+    def note_rehearsal(self) -> None:
+        known = self._rehearsed = {}
+        for module in self._journal.objects.modules():
+            known[id(module)] = weakref.ref(module, partial(known.pop, id(module)))
+
+    def run(self, evaluate: Callable[[], Any]) -> Any:
+        self.ignored, self.was_late, self.wants_rehearsal = dict(self._rehearsed), False, False
+        self._journal.is_beside_compiled_code = True
+        try:
+            with CallWatch(self._seen, is_inside_op_watch=False), self:
+                return evaluate()
+        finally:
+            self._journal.is_beside_compiled_code = False
+            uncopied, self._uncopied, self.ignored = self._uncopied, [], {}
+            for tensor, version, learn in uncopied:
+                if getattr(tensor, VERSION) != version:
+                    self.was_late |= self._journal.note_late_write(tensor)
+                    if learn:
+                        learn()
+
+    @never_compiled
+    def enter_compiled(self, frame: FrameType) -> None:
+        if self._set_aside is None:
+            self._set_aside = frame, _set_call_watches_aside()
+
+    @never_compiled
+    def leave_compiled(self, frame: FrameType) -> None:
+        if self._set_aside is not None and self._set_aside[0] is frame:
+            set_function_modes(self._set_aside[1])
+            self._set_aside = None
+
+    @never_compiled
+    def use(self, thing: Any) -> None:
+        if is_compiler_at_work():
+            return
+        # A module that is being built is the evaluation's own, and a graph is the compiler's.
+        is_built = isinstance(thing, nn.Module) and "_modules" in vars(thing)
+        if is_built and not isinstance(thing, torch.fx.GraphModule):
+            modes = _set_call_watches_aside()
+            try:
+                self._admit(thing, copies_parameters=False)
+            finally:
+                set_function_modes(modes)
+        self.ignored[id(thing)] = thing
+
+    @never_compiled
+    def run_compiled(self, frame: FrameType) -> None:
+        if is_compiler_at_work():
+            return
+        reach = self._reaches.get(frame.f_code) or self._explore(frame)
+        for path in reach.modules:
+            module = follow(path, frame)
+            if isinstance(module, nn.Module) and id(module) not in self._rehearsed:
+                self._admit(module, reach.writes_parameters)
+        for path in reach.written:
+            if isinstance(tensor := follow(path, frame), Tensor) and tensor.grad_fn is None:
+                self._journal.note_write(tensor)
+
+    def _explore(self, frame: FrameType) -> _Reach:
+        reach = self._reaches[frame.f_code] = _Reach()
+        for path, thing in paths_from(frame):
+            if isinstance(thing, Tensor):
+                self._check_later(thing, partial(reach.written.append, path))
+            else:
+                reach.modules.append(path)
+                for param in thing.parameters():
+                    self._check_later(param, partial(setattr, reach, "writes_parameters", True))
+        return reach
+
+    def _admit(self, root: nn.Module, copies_parameters: bool) -> None:
+        """Parameters are seldom written, and may be too large to copy just in case."""
+        if id(root) in self.ignored and not copies_parameters:
+            return
+        journal, has_stayed = self._journal, self._journal.objects.knows(root)
+        journal.note_module(root)
+        for tensor in _held_tensors(root):
+            self.wants_rehearsal |= has_stayed and not journal.has_new_module
+            if tensor.requires_grad:
+                journal.note_leaf(tensor)
+            if isinstance(tensor, nn.Parameter) and not copies_parameters:
+                self._check_later(tensor, None)
+            elif tensor.grad_fn is None:
+                journal.note_write(tensor)
+        self.ignored.update((id(module), module) for module in root.modules())
+
+    def _check_later(self, tensor: Tensor, learn: Callable[[], object] | None) -> None:
+        if tensor.grad_fn is None:  # or else it is a result of this evaluation
+            for part, _ in parts_with_memory(tensor):
+                if not part.is_inference():
+                    self._uncopied.append((part, getattr(part, VERSION), learn))
+
+
+def _set_call_watches_aside() -> list[Any]:
+    """Returns the modes to put back."""
+    modes = function_modes()
+    set_function_modes([mode for mode in modes if not isinstance(mode, CallWatch)])
+    return modes
