@@ -129,6 +129,7 @@ def test_no_torch_op_computes_beside_a_curvature_steps_kernels(target, dtype):
         "copy_",
         "pin_memory",
         "_pin_memory",
+        "set_",  # on the pinned memory, inside _pin_memory
         "is_pinned",
         "detach",
         "resolve_conj",
