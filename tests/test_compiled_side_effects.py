@@ -2,6 +2,7 @@
 
 import copy
 import cProfile
+import pickle
 import pstats
 import subprocess
 import sys
@@ -160,6 +161,11 @@ def as_argument(world, compile):
     return lambda x: function(world.part, x)
 
 
+def in_a_new_wrapper(world, compile):
+    function = compile(lambda model, x: model(x))
+    return lambda x: function(nn.Sequential(world.net, world.part), x)
+
+
 def as_attribute(world, compile):
     return compile(lambda x: world.part(world.net(x)))
 
@@ -242,7 +248,7 @@ def two_of(make):
 
 
 WAYS = [as_argument, as_attribute, as_global, in_containers, after_a_graph_break, compiled_apart]
-WAYS += [beside_compiled_code, by_another_method, left_uncompiled]
+WAYS += [beside_compiled_code, by_another_method, left_uncompiled, in_a_new_wrapper]
 
 
 @pytest.mark.parametrize("way", WAYS)
@@ -362,6 +368,15 @@ def test_a_profiler_can_run_meanwhile():
     with cProfile.Profile() as profile:
         assert_compiled_steps_match(two_of(PARTS["batch norm"]), beside_compiled_code, take_turns)
     assert "take_turns" in pstats.Stats(profile).get_stats_profile().func_profiles
+
+
+def test_the_optimizer_can_still_be_copied_and_pickled():
+    net = nn.Linear(WIDTH, WIDTH).double()
+    optimizer, function = acss.SGD(net.parameters(), 0.01), compile_once(net)
+    for _ in range(3):
+        optimizer.step(lambda: descend(function(batch(0))))
+    for twin in (copy.deepcopy(optimizer), pickle.loads(pickle.dumps(optimizer))):
+        assert twin.stats.probes == 3
 
 
 def test_monitoring_ends_with_the_optimizer():

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from acss.probe import call_events
-from acss.probe.journal import own_tensors, parts_with_memory, tensors_in
+from acss.probe.journal import parts_with_memory, tensors_in
 from acss.probe.op_watch import CallWatch, Observations
 from acss.probe.reach import Path, follow, paths_from
 from acss_kernels.torch_private import (
@@ -27,6 +27,8 @@ from acss_kernels.torch_private import (
     never_compiled,
     set_function_modes,
 )
+
+_Places = list[tuple[int, CallWatch]]  # in the stack of modes
 
 
 @dataclass
@@ -38,11 +40,10 @@ class _Reach:
     writes_parameters: bool = False
 
 
-def _held_tensors(root: nn.Module) -> Iterator[Tensor]:
-    for module in root.modules():
-        yield from own_tensors(module)
-        for value in vars(module).values():
-            yield from tensors_in(list(value.values()) if isinstance(value, dict) else value)
+def _held_tensors(module: nn.Module) -> Iterator[Tensor]:
+    """Its parameters and buffers are in dicts among its attributes."""
+    for value in vars(module).values():
+        yield from tensors_in(list(value.values()) if isinstance(value, dict) else value)
 
 
 class CompiledWatch(call_events.Listener):
@@ -51,8 +52,8 @@ class CompiledWatch(call_events.Listener):
         self._seen, self._journal = seen, seen.journal
         self._reaches = WeakIdKeyDictionary()
         self._rehearsed: dict[int, weakref.ref[nn.Module]] = {}
-        # A function that is running, and the modes that were on when it was called.
-        self._set_aside: tuple[FrameType, list[Any]] | None = None
+        # A function that is running, and the watches that were on when it was called.
+        self._set_aside: tuple[FrameType, _Places] | None = None
         # Tensors that are not copied, with their versions and what to learn if those change.
         self._uncopied: list[tuple[Tensor, int, Callable[[], object] | None]] = []
         self.was_late = False  # the last evaluation wrote something before it was copied
@@ -67,10 +68,15 @@ class CompiledWatch(call_events.Listener):
     def run(self, evaluate: Callable[[], Any]) -> Any:
         self.ignored, self.was_late, self.wants_rehearsal = dict(self._rehearsed), False, False
         self._journal.is_beside_compiled_code = True
+        calls = CallWatch(self._seen, is_inside_op_watch=False)
         try:
-            with CallWatch(self._seen, is_inside_op_watch=False), self:
+            set_function_modes([*function_modes(), calls])
+            with self:
                 return evaluate()
         finally:
+            # Ctrl-C may have left it aside, and `with` would then take off another mode.
+            set_function_modes([mode for mode in function_modes() if mode is not calls])
+            self._set_aside = None
             self._journal.is_beside_compiled_code = False
             uncopied, self._uncopied, self.ignored = self._uncopied, [], {}
             for tensor, version, learn in uncopied:
@@ -87,7 +93,7 @@ class CompiledWatch(call_events.Listener):
     @never_compiled
     def leave_compiled(self, frame: FrameType) -> None:
         if self._set_aside is not None and self._set_aside[0] is frame:
-            set_function_modes(self._set_aside[1])
+            _put_back(self._set_aside[1])
             self._set_aside = None
 
     @never_compiled
@@ -97,11 +103,11 @@ class CompiledWatch(call_events.Listener):
         # A module that is being built is the evaluation's own, and a graph is the compiler's.
         is_built = isinstance(thing, nn.Module) and "_modules" in vars(thing)
         if is_built and not isinstance(thing, torch.fx.GraphModule):
-            modes = _set_call_watches_aside()
+            watches = _set_call_watches_aside()
             try:
                 self._admit(thing, copies_parameters=False)
             finally:
-                set_function_modes(modes)
+                _put_back(watches)
         self.ignored[id(thing)] = thing
 
     @never_compiled
@@ -130,19 +136,19 @@ class CompiledWatch(call_events.Listener):
 
     def _admit(self, root: nn.Module, copies_parameters: bool) -> None:
         """Parameters are seldom written, and may be too large to copy just in case."""
-        if id(root) in self.ignored and not copies_parameters:
+        journal, met = self._journal, self._rehearsed if copies_parameters else self.ignored
+        if not (modules := [module for module in root.modules() if id(module) not in met]):
             return
-        journal, has_stayed = self._journal, self._journal.objects.knows(root)
         journal.note_module(root)
-        for tensor in _held_tensors(root):
-            self.wants_rehearsal |= has_stayed and not journal.has_new_module
+        for tensor in (tensor for module in modules for tensor in _held_tensors(module)):
+            self.wants_rehearsal |= not journal.has_new_module
             if tensor.requires_grad:
                 journal.note_leaf(tensor)
             if isinstance(tensor, nn.Parameter) and not copies_parameters:
                 self._check_later(tensor, None)
             elif tensor.grad_fn is None:
                 journal.note_write(tensor)
-        self.ignored.update((id(module), module) for module in root.modules())
+        self.ignored.update((id(module), module) for module in modules)
 
     def _check_later(self, tensor: Tensor, learn: Callable[[], object] | None) -> None:
         if tensor.grad_fn is None:  # or else it is a result of this evaluation
@@ -151,8 +157,14 @@ class CompiledWatch(call_events.Listener):
                     self._uncopied.append((part, getattr(part, VERSION), learn))
 
 
-def _set_call_watches_aside() -> list[Any]:
-    """Returns the modes to put back."""
+def _set_call_watches_aside() -> _Places:
     modes = function_modes()
     set_function_modes([mode for mode in modes if not isinstance(mode, CallWatch)])
-    return modes
+    return [(at, mode) for at, mode in enumerate(modes) if isinstance(mode, CallWatch)]
+
+
+def _put_back(watches: _Places) -> None:
+    modes = function_modes()
+    for at, watch in watches:
+        modes.insert(at, watch)
+    set_function_modes(modes)
