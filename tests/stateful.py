@@ -218,7 +218,8 @@ def contents(value):
     if isinstance(value, nn.Module | SimpleNamespace):
         return contents(vars(value))
     if isinstance(value, dict):
-        ours = (key for key in value if "hook" not in str(key) and key != "_is_torch_compile")
+        # torch.compile marks a module that it wraps, and so does Lightning once it is imported.
+        ours = (key for key in value if "hook" not in str(key) and "_compile" not in str(key))
         return {key: contents(value[key]) for key in ours}
     if isinstance(value, list | tuple):
         return [contents(each) for each in value]
