@@ -219,7 +219,8 @@ def contents(value):
         return contents(vars(value))
     if isinstance(value, dict):
         # torch.compile marks a module that it wraps, and so does Lightning once it is imported.
-        ours = (key for key in value if "hook" not in str(key) and "_compile" not in str(key))
+        marks = "_is_torch_compile", "_compile_kwargs"
+        ours = (key for key in value if "hook" not in str(key) and key not in marks)
         return {key: contents(value[key]) for key in ours}
     if isinstance(value, list | tuple):
         return [contents(each) for each in value]

@@ -85,14 +85,7 @@ def test_a_replacement_in_compiled_code(replaced, part):
             world.part.float().double()
 
     world = world_with(part=nn.Sequential(PARTS[part]().requires_grad_(False)))
-    x = batch(0)
-
-    def wrap(world):
-        torch.compiler.reset()
-        function = torch.compile(partial(forward, world), backend="aot_eager")
-        return lambda step: descend(function(x))
-
-    assert_steps_match(world, lambda w, step: descend(forward(w, x)), 8, between, wrap)
+    assert_compiled_steps_match(world, as_attribute, between)
 
 
 @pytest.mark.parametrize("start", [0, 5])
@@ -131,8 +124,8 @@ def test_compiled_code_that_cannot_run_eagerly_asks_for_names():
     assert_steps_match(world, evaluate, wrap=wrap, restore=lambda world: [world.part])
 
 
-def compile_once(function, **options):
-    return torch.compile(function, backend="aot_eager", **options)
+def aot_compile(function):
+    return torch.compile(function, backend="aot_eager")
 
 
 def assert_compiled_steps_match(world, build, between=None):
@@ -144,7 +137,7 @@ def assert_compiled_steps_match(world, build, between=None):
 
     def wrap(world):
         torch.compiler.reset()
-        function = build(world, compile_once)
+        function = build(world, aot_compile)
         return lambda step: descend(function(x))
 
     assert_steps_match(world, evaluate, 8, between, wrap)
@@ -328,9 +321,9 @@ def test_steady_steps_evaluate_twice_and_copy_neither_batch_nor_teacher():
     """With a new loss module and batch on each step, an edited output, and a late teacher."""
     torch.compiler.reset()
     net, teacher = nn.Linear(WIDTH, WIDTH), nn.Linear(WIDTH, 1 << 14).requires_grad_(False)
-    optimizer, function, counts = acss.SGD(net.parameters(), 0.01), compile_once(net), []
+    optimizer, function, counts = acss.SGD(net.parameters(), 0.01), aot_compile(net), []
 
-    noise = compile_once(lambda target: target.cos())
+    noise = aot_compile(lambda target: target.cos())
 
     def closure(x, loss_of, step):
         counts.append(step)
@@ -372,7 +365,7 @@ def test_a_profiler_can_run_meanwhile():
 
 def test_the_optimizer_can_still_be_copied_and_pickled():
     net = nn.Linear(WIDTH, WIDTH).double()
-    optimizer, function = acss.SGD(net.parameters(), 0.01), compile_once(net)
+    optimizer, function = acss.SGD(net.parameters(), 0.01), aot_compile(net)
     for _ in range(3):
         optimizer.step(lambda: descend(function(batch(0))))
     for twin in (copy.deepcopy(optimizer), pickle.loads(pickle.dumps(optimizer))):

@@ -67,7 +67,7 @@ def subscribe(owner: object) -> Callable[[], object]:
 class Listener:
     """Hears of this thread's calls inside `with`, while the events are on.
 
-    Compiled code may be running when it does, so a method that has work to do is `never_compiled`.
+    Compiled code may be running when it does, so each method that is called is `never_compiled`.
     """
 
     def __init__(self) -> None:

@@ -5,7 +5,6 @@ one runs, since the compiler's guards would notice it. Inside, nothing sees the 
 last rehearsal did not meet is copied before the code that can reach it runs.
 """
 
-import weakref
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
@@ -18,6 +17,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from acss.probe import call_events
 from acss.probe.journal import parts_with_memory, tensors_in
+from acss.probe.objects import Modules, add_weakly
 from acss.probe.op_watch import CallWatch, Observations
 from acss.probe.reach import Path, follow, paths_from
 from acss_kernels.torch_private import (
@@ -51,7 +51,7 @@ class CompiledWatch(call_events.Listener):
         super().__init__()
         self._seen, self._journal = seen, seen.journal
         self._reaches = WeakIdKeyDictionary()
-        self._rehearsed: dict[int, weakref.ref[nn.Module]] = {}
+        self._rehearsed: Modules = {}
         # A function that is running, and the watches that were on when it was called.
         self._set_aside: tuple[FrameType, _Places] | None = None
         # Tensors that are not copied, with their versions and what to learn if those change.
@@ -61,9 +61,9 @@ class CompiledWatch(call_events.Listener):
         call_events.subscribe(self)
 
     def note_rehearsal(self) -> None:
-        known = self._rehearsed = {}
+        self._rehearsed = {}
         for module in self._journal.objects.modules():
-            known[id(module)] = weakref.ref(module, partial(known.pop, id(module)))
+            add_weakly(module, self._rehearsed)
 
     def run(self, evaluate: Callable[[], Any]) -> Any:
         self.ignored, self.was_late, self.wants_rehearsal = dict(self._rehearsed), False, False

@@ -112,6 +112,11 @@ def _refill(container: Any, items: list[Any]) -> None:
         (container.update if isinstance(container, set) else container.extend)(items)
 
 
+def add_weakly(module: nn.Module, modules: Modules) -> None:
+    """The entry goes when the module does, before its id can be used again."""
+    modules[id(module)] = weakref.ref(module, partial(modules.pop, id(module)))
+
+
 def _alive(modules: Modules) -> list[nn.Module]:
     found = list(map(call, list(modules.values())))
     return extension.where_present(found, found)
@@ -184,7 +189,7 @@ class ObjectLog:
         if (key := id(module)) not in modules:
             self._plain.pop(key, None)
             self._special.pop(key, None)
-            modules[key] = weakref.ref(module, lambda _: modules.pop(key, None))
+            add_weakly(module, modules)
 
     def note_container(self, container: Any) -> None:
         self._contents.add([container])

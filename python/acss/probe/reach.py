@@ -91,8 +91,5 @@ def paths_from(frame: FrameType) -> Iterator[tuple[Path, nn.Module | Tensor]]:
                 pending.append(((*path, hop), found, False))
         if issubclass(kind, nn.Module) and "_modules" in vars(thing):
             for name, child in nn.Module.named_children(thing):
-                pending.append(((*path, partial(_child, name)), child, True))
-
-
-def _child(name: str, module: nn.Module) -> nn.Module:
-    return nn.Module.get_submodule(module, name)
+                hop = partial(nn.Module.get_submodule, target=name)
+                pending.append(((*path, hop), child, True))
