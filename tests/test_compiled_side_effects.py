@@ -74,7 +74,7 @@ def test_compiled_code_that_starts_to_write_leaves_no_trace():
     assert world.part.count == 3
 
 
-@pytest.mark.parametrize("part", ["batch norm", "codebook"])
+@pytest.mark.parametrize("part", ["batch norm", "codebook", "rebinding codebook"])
 @pytest.mark.parametrize("replaced", ["module", "buffers"])
 def test_a_replacement_in_compiled_code(replaced, part):
     def between(world, step):
@@ -246,7 +246,8 @@ WAYS += [beside_compiled_code, by_another_method, left_uncompiled, in_a_new_wrap
 
 @pytest.mark.parametrize("way", WAYS)
 def test_a_module_that_takes_anothers_place(way):
-    world = two_of(lambda: nn.Sequential(PARTS["batch norm"](), PARTS["codebook"](), Remembering()))
+    names = "batch norm", "codebook", "rebinding codebook"
+    world = two_of(lambda: nn.Sequential(*(PARTS[name]() for name in names), Remembering()))
     assert_compiled_steps_match(world, way, take_turns)
 
 
@@ -267,8 +268,14 @@ def absorb(memory, y):
     return output
 
 
+def absorb_into_new_memory(memory, y):
+    memory.data = memory.lerp(y.detach().mean(0), 0.5)
+    return y - memory
+
+
+@pytest.mark.parametrize("absorb", [absorb, absorb_into_new_memory])
 @pytest.mark.parametrize("where", ["inside", "outside"])
-def test_a_tensor_that_takes_anothers_place(where):
+def test_a_tensor_that_takes_anothers_place(where, absorb):
     def build(world, compile):
         if where == "inside":
             return compile(lambda x: absorb(world.part, world.net(x)))

@@ -17,6 +17,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from acss.probe import call_events
 from acss.probe.journal import parts_with_memory, tensors_in
+from acss.probe.memory import storage_of
 from acss.probe.objects import Modules, add_weakly
 from acss.probe.op_watch import CallWatch, Observations
 from acss.probe.reach import Path, follow, paths_from
@@ -46,6 +47,11 @@ def _held_tensors(module: nn.Module) -> Iterator[Tensor]:
         yield from tensors_in(list(value.values()) if isinstance(value, dict) else value)
 
 
+def _mark(tensor: Tensor) -> object:
+    """It changes with a write, and with `tensor.data = ...`, which keeps the version."""
+    return getattr(tensor, VERSION), storage_of(tensor)
+
+
 class CompiledWatch(call_events.Listener):
     def __init__(self, seen: Observations) -> None:
         super().__init__()
@@ -54,8 +60,8 @@ class CompiledWatch(call_events.Listener):
         self._rehearsed: Modules = {}
         # A function that is running, and the watches that were on when it was called.
         self._set_aside: tuple[FrameType, _Places] | None = None
-        # Tensors that are not copied, with their versions and what to learn if those change.
-        self._uncopied: list[tuple[Tensor, int, Callable[[], object] | None]] = []
+        # Tensors that are not copied, with their marks and what to learn if those change.
+        self._uncopied: list[tuple[Tensor, object, Callable[[], object] | None]] = []
         self.was_late = False  # the last evaluation wrote something before it was copied
         self.wants_rehearsal = False  # a new module has stayed, and need not be copied whole
         call_events.subscribe(self)
@@ -79,8 +85,8 @@ class CompiledWatch(call_events.Listener):
             self._set_aside = None
             self._journal.is_beside_compiled_code = False
             uncopied, self._uncopied, self.ignored = self._uncopied, [], {}
-            for tensor, version, learn in uncopied:
-                if getattr(tensor, VERSION) != version:
+            for tensor, mark, learn in uncopied:
+                if _mark(tensor) != mark:
                     self.was_late |= self._journal.note_late_write(tensor)
                     if learn:
                         learn()
@@ -121,7 +127,7 @@ class CompiledWatch(call_events.Listener):
                 self._admit(module, reach.writes_parameters)
         for path in reach.written:
             if isinstance(tensor := follow(path, frame), Tensor) and tensor.grad_fn is None:
-                self._journal.note_write(tensor)
+                self._journal.note_any_change(tensor)
 
     def _explore(self, frame: FrameType) -> _Reach:
         reach = self._reaches[frame.f_code] = _Reach()
@@ -147,14 +153,14 @@ class CompiledWatch(call_events.Listener):
             if isinstance(tensor, nn.Parameter) and not copies_parameters:
                 self._check_later(tensor, None)
             elif tensor.grad_fn is None:
-                journal.note_write(tensor)
+                journal.note_any_change(tensor)
         self.ignored.update((id(module), module) for module in modules)
 
     def _check_later(self, tensor: Tensor, learn: Callable[[], object] | None) -> None:
         if tensor.grad_fn is None:  # or else it is a result of this evaluation
             for part, _ in parts_with_memory(tensor):
                 if not part.is_inference():
-                    self._uncopied.append((part, getattr(part, VERSION), learn))
+                    self._uncopied.append((part, _mark(part), learn))
 
 
 def _set_call_watches_aside() -> _Places:

@@ -100,9 +100,8 @@ class Journal:
             self.note_module(thing)
             self.note_untrained_tensors(thing.modules())
         elif isinstance(thing, Tensor):
-            self.note_write(thing)
+            self.note_any_change(thing)
             self.note_leaf(thing)
-            self.note_rebinding(thing)
         elif isinstance(thing, np.ndarray):
             self.objects.note(objects.array_slot(thing))
         elif slot := objects.generator_slot(thing):
@@ -119,7 +118,7 @@ class Journal:
             if tensor.requires_grad:
                 self.note_leaf(tensor)
             else:
-                self.note_write(tensor)
+                self.note_any_change(tensor)
 
     def note_module(self, root: nn.Module) -> None:
         fsdp = sys.modules.get("torch.distributed.fsdp")
@@ -155,7 +154,7 @@ class Journal:
             if self.memory.is_fresh(storage):
                 continue
             if changes_shape:
-                self.objects.note(objects.data_slot(part))
+                self.objects.note(objects.data_slot(part), not self.is_beside_compiled_code)
             self.memory.note(Span.of(part, storage))
             if not self.is_beside_compiled_code:
                 self.lasting.add(id(storage))
@@ -171,11 +170,16 @@ class Journal:
             self.memory.learn(missed)
         return bool(missed)
 
-    def note_rebinding(self, tensor: Tensor) -> None:
+    def note_rebinding(self, tensor: Tensor, lasts: bool = True) -> None:
         """Call before `tensor.data = ...`."""
         storage = storage_of(tensor)
         if storage is not None and not self.memory.is_fresh(storage):
-            self.objects.note(objects.data_slot(tensor))
+            self.objects.note(objects.data_slot(tensor), lasts and not self.is_beside_compiled_code)
+
+    def note_any_change(self, tensor: Tensor) -> None:
+        """For a tensor that code nobody watches may write, or give other memory."""
+        self.note_write(tensor)
+        self.note_rebinding(tensor, lasts=False)
 
     def note_leaf(self, tensor: Tensor) -> None:
         key = id(tensor)

@@ -194,9 +194,10 @@ class ObjectLog:
     def note_container(self, container: Any) -> None:
         self._contents.add([container])
 
-    def note(self, slot: Slot) -> None:
-        """Call before its state changes."""
-        self._noted[id(slot.owner)] = slot
+    def note(self, slot: Slot, lasts: bool = True) -> None:
+        """Call before its state changes. Unless it `lasts`, `learn` passes it over."""
+        if lasts:
+            self._noted[id(slot.owner)] = slot
         self._save(slot)
 
     def _save(self, slot: Slot) -> None:

@@ -35,7 +35,7 @@ class Tripwire:
                 journal.note_named(thing)
                 has_module = True
             elif isinstance(thing, Tensor) and not thing.requires_grad:
-                journal.note_write(thing)
+                journal.note_any_change(thing)
         return has_module
 
     def arm(self) -> None:
