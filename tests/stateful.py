@@ -5,6 +5,7 @@ import math
 import random
 from functools import cache, partial
 from types import SimpleNamespace
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -256,6 +257,9 @@ def descend(output):
     return loss
 
 
+# If another thread runs, a probe cannot tell who drew from Python's generator, and so takes other
+# numbers than the oracle. After torch.compile, tqdm has a thread that wakes every ten seconds.
+@mock.patch("threading.active_count", lambda: 1)
 def assert_steps_match(world, evaluate, steps=6, between=None, wrap=None, restore=lambda w: ()):
     """`wrap(world)` gives a function to use in place of `evaluate`, such as a compiled one."""
 
