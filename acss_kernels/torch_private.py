@@ -4,8 +4,8 @@ tests/test_torch_private.py checks them, and tests/test_distributed.py those tha
 """
 
 import sys
-from types import CodeType
-from typing import Any
+from types import CodeType, FrameType
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -22,6 +22,15 @@ never_compiled = torch._disable_dynamo
 
 # The attribute that counts a tensor's in-place edits. Nothing public reads it.
 VERSION = "_version"
+
+
+# The last Python function before a backward pass. It is past every `TorchFunctionMode`'s turn.
+BACKWARD_CODE = torch.autograd.graph._engine_run_backward.__code__
+
+
+def is_in_backward() -> bool:
+    """Whether this thread is running a backward pass, wherever that was started."""
+    return torch._C._current_graph_task_id() != -1
 
 
 def is_operator(function: object) -> bool:
@@ -90,11 +99,27 @@ def compilation_count() -> int:
     return torch._dynamo.convert_frame.FRAME_COMPILE_COUNTER.total()
 
 
+def _wrapper_code(decorator: Any, name: str) -> CodeType:
+    codes = (each for each in decorator.__call__.__code__.co_consts if isinstance(each, CodeType))
+    return next(code for code in codes if code.co_name == name)
+
+
 def compiled_function_code() -> CodeType:
     """The code of every function that `torch.compile` returns."""
-    maker = torch._dynamo.eval_frame._TorchDynamoContext.__call__.__code__
-    codes = (each for each in maker.co_consts if isinstance(each, CodeType))
-    return next(code for code in codes if code.co_name == "compile_wrapper")
+    return _wrapper_code(torch._dynamo.eval_frame._TorchDynamoContext, "compile_wrapper")
+
+
+def disabled_function_code() -> CodeType:
+    """The code of every function that `torch.compiler.disable` returns."""
+    return _wrapper_code(torch._dynamo.eval_frame.DisableContext, "_fn")
+
+
+def who_disabled(frame: FrameType) -> Literal["user", "compiler", "torch"]:
+    """For a frame of that code. The compiler does it for the graphs that it has built."""
+    context = frame.f_locals["self"]
+    if not context.wrapping:  # as with `never_compiled`
+        return "torch"
+    return "compiler" if str(context.msg).startswith("do not trace") else "user"
 
 
 def compiled_codes() -> dict[int, Any]:
@@ -107,13 +132,21 @@ def is_compiler_at_work() -> bool:
     return torch._guards.CompileContext.try_get() is not None
 
 
-def function_modes() -> list[Any]:
-    """This thread's `TorchFunctionMode`s. `with` can only take off the last of them."""
-    return torch.overrides._get_current_function_mode_stack()
+def active_modes() -> list[Any]:
+    """This thread's function modes, then its dispatch modes. `with` can only take off the last."""
+    return [
+        *map(torch._C._get_function_stack_at, range(torch._C._len_torch_function_stack())),
+        *map(torch._C._get_dispatch_stack_at, range(torch._C._len_torch_dispatch_stack())),
+    ]
 
 
-def set_function_modes(modes: list[Any]) -> None:
-    for _ in function_modes():
-        torch.overrides._pop_mode()
+def set_active_modes(modes: list[Any]) -> None:
+    for _ in range(torch._C._len_torch_function_stack()):
+        torch._C._pop_torch_function_stack()
+    for _ in range(torch._C._len_torch_dispatch_stack()):
+        torch._C._pop_torch_dispatch_stack(None)
     for mode in modes:
-        torch.overrides._push_mode(mode)
+        if isinstance(mode, TorchDispatchMode):
+            torch._C._push_on_torch_dispatch_stack(mode)
+        else:
+            torch._C._push_on_torch_function_stack(mode)

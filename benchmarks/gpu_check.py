@@ -50,7 +50,7 @@ def plan(out: Path, rehearses: bool) -> list[list[Stage]]:
         *pytest,
         "-m",
         "gpu",
-        *(f"tests/test_{n}.py" for n in ["gpu_training", *frameworks]),
+        *(f"tests/test_{n}.py" for n in ["gpu_training", "hidden_writes", *frameworks]),
     ]
     huge = [*pytest, "tests/test_faults.py", "-m", "huge", "-k", "cuda or triton"]
     speed = [*python, "benchmarks.speed", "--json", out / "speed.json", "--seconds", "0.5"]

@@ -408,6 +408,23 @@ def one_rank_swaps_a_module_in_compiled_code():
         assert counts == ([5, 3] if dist.get_rank() else [8, 0])
 
 
+def a_backward_hook_counts_one_evaluation():
+    """From the first step on one rank, and from between two rehearsals on the other."""
+    for wrap in (DistributedDataParallel, sharded):
+        model, count = wrap(network()), torch.zeros(())
+        optimizer = optimizer_for("Curvature", model.parameters())
+
+        def closure(x, counts, model=model, count=count):
+            loss = model(x).sin().mean()
+            if counts:
+                loss.register_hook(lambda grad: grad * count.add_(1).sign())
+            loss.backward()
+
+        for step, x in enumerate(DATA[:8]):
+            optimizer.step(partial(closure, own_rows(x), step >= 5 * dist.get_rank()))
+        assert count == 8 - 5 * dist.get_rank()
+
+
 def a_group_without_the_cpu_gets_its_sums_elsewhere():
     with (
         mock.patch.object(dist, "get_backend_config", return_value="meta:nccl"),
@@ -439,6 +456,7 @@ def test_two_ranks(tmp_path):
     scenarios += [one_ranks_next_batch_stops_every_rank, stateful_parts_count_one_evaluation]
     scenarios += [
         one_rank_swaps_a_module_in_compiled_code,
+        a_backward_hook_counts_one_evaluation,
         a_group_without_the_cpu_gets_its_sums_elsewhere,
         partial(resume_through_accelerate, tmp_path),
     ]

@@ -8,7 +8,9 @@ from pathlib import Path
 
 import pytest
 import torch
+from functorch.compile import make_boxed_func
 from torch import nn
+from torch._dynamo.backends.common import aot_autograd
 from torch.overrides import BaseTorchFunctionMode
 
 from acss_kernels import torch_private
@@ -91,12 +93,38 @@ def test_the_compilers_code_and_its_work():
     assert written == ["<lambda>"]
 
 
-def test_a_function_mode_can_be_taken_from_under_another():
+def test_a_mode_can_be_taken_from_under_another():
     with BaseTorchFunctionMode() as first, BaseTorchFunctionMode() as second:
-        assert torch_private.function_modes() == [first, second]
-        torch_private.set_function_modes([second])
-        assert torch_private.function_modes() == [second]
-        torch_private.set_function_modes([first, second])
+        assert torch_private.active_modes() == [first, second]
+        torch_private.set_active_modes([third := torch_private.TorchDispatchMode(), second])
+        assert torch_private.active_modes() == [second, third]
+        torch_private.set_active_modes([first, second])
+
+
+def test_a_backward_pass_can_be_told_and_starts_in_the_known_code():
+    found, x = [], torch.ones((), requires_grad=True)
+    x.register_hook(
+        lambda _: found.append((torch_private.is_in_backward(), sys._getframe(1).f_code))
+    )
+    x.exp().backward()
+    torch.autograd.grad(x.exp(), x)
+    assert found == [(True, torch_private.BACKWARD_CODE)] * 2 and not torch_private.is_in_backward()
+
+
+def test_who_disabled_the_compiler():
+    def disablers(x=None):
+        frames = (each.frame for each in inspect.stack(0))
+        code = torch_private.disabled_function_code()
+        return [torch_private.who_disabled(frame) for frame in frames if frame.f_code is code]
+
+    def note_and_run(graph, inputs):
+        return make_boxed_func(lambda *args: found.append(disablers()) or graph(*args))
+
+    assert torch.compiler.disable(disablers)() == ["user"]
+    assert torch_private.never_compiled(disablers)() == ["torch"]
+    found, backend = [], aot_autograd(fw_compiler=note_and_run, bw_compiler=note_and_run)
+    torch.compile(lambda x: x.sin(), backend=backend)(torch.ones((), requires_grad=True)).backward()
+    assert [set(each) for each in found] == [{"compiler"}] * 2
 
 
 def test_the_compilers_counts():

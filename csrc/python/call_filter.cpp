@@ -1,4 +1,4 @@
-// The callbacks for `sys.monitoring`, which hand a few calls on to this thread's listeners: see
+// The callbacks for `sys.monitoring`, which hand a few calls on to the listeners: see
 // acss/probe/call_events.py. In Python they would be slow, and torch.compile would compile them.
 #include "python/bindings.h"
 #include "python/tensor_reader.h"
@@ -22,14 +22,18 @@ py::object first_argument(py::handle code_object) {
 
 struct CallFilter {
   py::tuple types;
-  py::object entry_code;
+  py::object compiled_entry, disabled_entry, backward_entry;
   py::dict compiled_codes;
-  py::object thread, disable;
+  py::object thread;
+  py::list border_listeners;
+  py::object disable;
   py::str listeners_name = "listeners", ignored_name = "ignored";
 
   py::object on_start(py::handle code, py::handle) const {
-    if (code.is(entry_code)) return tell("enter_compiled");
-    if (compiled_codes.contains(id_of(code))) return tell("run_compiled");
+    if (code.is(compiled_entry)) return tell(border_listeners, "enter_compiled");
+    if (code.is(disabled_entry)) return tell(border_listeners, "enter_disabled");
+    if (code.is(backward_entry)) return tell(listeners(), "start_backward");
+    if (compiled_codes.contains(id_of(code))) return tell(listeners(), "run_compiled");
     const py::object first = first_argument(code);
     if (!first || !is_watched(first)) return disable;  // Python will not report this code again
     for (const py::handle listener : listeners())
@@ -39,13 +43,14 @@ struct CallFilter {
   }
 
   void on_end(py::handle code, py::handle, py::handle) const {
-    if (code.is(entry_code)) tell("leave_compiled");
+    if (code.is(compiled_entry) || code.is(disabled_entry)) tell(border_listeners, "leave");
   }
 
   py::tuple listeners() const { return py::object(thread.attr(listeners_name)); }
 
-  py::none tell(const char* event) const {
-    for (const py::handle listener : listeners()) listener.attr(event)(running_frame());
+  // A list becomes a tuple here, so another thread may change it meanwhile.
+  static py::none tell(const py::tuple& listeners, const char* event) {
+    for (const py::handle listener : listeners) listener.attr(event)(running_frame());
     return {};
   }
 
@@ -61,7 +66,8 @@ struct CallFilter {
 
 void bind_call_filter(py::module_& m) {
   py::class_<CallFilter>(m, "CallFilter")
-      .def(py::init<py::tuple, py::object, py::dict, py::object, py::object>())
+      .def(py::init<py::tuple, py::object, py::object, py::object, py::dict, py::object, py::list,
+                    py::object>())
       .def("on_start", &CallFilter::on_start)
       .def("on_end", &CallFilter::on_end);
 }

@@ -1,4 +1,4 @@
-"""Reports this thread's calls of modules' methods and of compiled code, through `sys.monitoring`.
+"""Reports calls of modules' methods, compiled code and backward passes, through `sys.monitoring`.
 
 Unlike a forward hook, it sees every method, and does not make `torch.compile` compile again. Python
 stops reporting any other function after its first call, so those run at full speed.
@@ -10,13 +10,19 @@ import weakref
 from collections.abc import Callable
 from functools import cache
 from types import FrameType
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import nn
 
 from acss_kernels.native import extension
-from acss_kernels.torch_private import compiled_codes, compiled_function_code, never_compiled
+from acss_kernels.torch_private import (
+    BACKWARD_CODE,
+    compiled_codes,
+    compiled_function_code,
+    disabled_function_code,
+    never_compiled,
+)
 
 _WATCHED_TYPES = (nn.Module, torch.optim.Optimizer, torch.amp.GradScaler)
 _TOOL_IDS = (4, 3, 5)  # the lower ones are meant for debuggers, coverage and profilers
@@ -27,23 +33,45 @@ class _Thread(threading.local):
     listeners: tuple["Listener", ...] = ()
 
 
+class BorderListener(Protocol):
+    """Hears from every thread, since autograd runs a GPU's backward pass on one of its own."""
+
+    def enter_compiled(self, frame: FrameType) -> None:
+        """A function that `torch.compile` returned is called, and has not yet chosen its code."""
+
+    def enter_disabled(self, frame: FrameType) -> None:
+        """A function that `torch.compiler.disable` returned is called."""
+
+    def leave(self, frame: FrameType) -> None:
+        """Either of them returns or raises."""
+
+
 _thread, _lock, _subscribers = _Thread(), threading.RLock(), set[int]()
+border_listeners: list[BorderListener] = []
 
 
 @cache
 def _tool_id() -> int:
-    monitoring, entry = sys.monitoring, compiled_function_code()
+    monitoring, borders = sys.monitoring, (compiled_function_code(), disabled_function_code())
     tool = next((each for each in _TOOL_IDS if monitoring.get_tool(each) is None), None)
     if tool is None:
         raise RuntimeError(f"A probe needs one of sys.monitoring's tool ids {_TOOL_IDS} to be free")
     monitoring.use_tool_id(tool, "acss")
     calls = extension.CallFilter(
-        _WATCHED_TYPES, entry, compiled_codes(), _thread, monitoring.DISABLE
+        _WATCHED_TYPES,
+        *borders,
+        BACKWARD_CODE,
+        compiled_codes(),
+        _thread,
+        border_listeners,
+        monitoring.DISABLE,
     )
     monitoring.register_callback(tool, _EVENTS.PY_START, calls.on_start)
     monitoring.register_callback(tool, _EVENTS.PY_RETURN, calls.on_end)
     monitoring.register_callback(tool, _EVENTS.PY_UNWIND, calls.on_end)
-    monitoring.set_local_events(tool, entry, _EVENTS.PY_RETURN)
+    for code in borders:
+        monitoring.set_local_events(tool, code, _EVENTS.PY_RETURN)
+    monitoring.set_local_events(tool, BACKWARD_CODE, _EVENTS.PY_START)
     return tool
 
 
@@ -79,17 +107,14 @@ class Listener:
     def __exit__(self, *_: object) -> None:
         _thread.listeners = _thread.listeners[:-1]
 
+    @never_compiled
     def use(self, thing: Any) -> None:
         """A method of a module, an optimizer or a `GradScaler` is about to run."""
-
-    @never_compiled
-    def enter_compiled(self, frame: FrameType) -> None:
-        """A function that `torch.compile` returned is called, and has not yet chosen its code."""
 
     @never_compiled
     def run_compiled(self, frame: FrameType) -> None:
         """Code that the compiler wrote is about to run."""
 
     @never_compiled
-    def leave_compiled(self, frame: FrameType) -> None:
-        """The function of `enter_compiled` returns or raises."""
+    def start_backward(self, frame: FrameType) -> None:
+        """Autograd is about to take over. Once the events have been on, this is always heard."""

@@ -1,8 +1,7 @@
 """Watches an evaluation that runs compiled code, without having that code compiled again.
 
-Outside compiled functions, a `CallWatch` sees what it sees in eager code. It is set aside while
-one runs, since the compiler's guards would notice it. Inside, nothing sees the ops, so whatever the
-last rehearsal did not meet is copied before the code that can reach it runs.
+A `Handover` covers everything but the compiled graphs. Nothing sees their ops, so whatever the last
+rehearsal did not meet is copied before the code that can reach it runs.
 """
 
 from collections.abc import Callable, Iterator
@@ -16,20 +15,13 @@ from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from acss.probe import call_events
+from acss.probe.handover import Handover
 from acss.probe.journal import parts_with_memory, tensors_in
 from acss.probe.memory import storage_of
 from acss.probe.objects import Modules, add_weakly
-from acss.probe.op_watch import CallWatch, Observations
+from acss.probe.op_watch import Observations
 from acss.probe.reach import Path, follow, paths_from
-from acss_kernels.torch_private import (
-    VERSION,
-    function_modes,
-    is_compiler_at_work,
-    never_compiled,
-    set_function_modes,
-)
-
-_Places = list[tuple[int, CallWatch]]  # in the stack of modes
+from acss_kernels.torch_private import VERSION, is_compiler_at_work, never_compiled
 
 
 @dataclass
@@ -55,11 +47,9 @@ def _mark(tensor: Tensor) -> object:
 class CompiledWatch(call_events.Listener):
     def __init__(self, seen: Observations) -> None:
         super().__init__()
-        self._seen, self._journal = seen, seen.journal
+        self._handover, self._journal = Handover(seen), seen.journal
         self._reaches = WeakIdKeyDictionary()
         self._rehearsed: Modules = {}
-        # A function that is running, and the watches that were on when it was called.
-        self._set_aside: tuple[FrameType, _Places] | None = None
         # Tensors that are not copied, with their marks and what to learn if those change.
         self._uncopied: list[tuple[Tensor, object, Callable[[], object] | None]] = []
         self.was_late = False  # the last evaluation wrote something before it was copied
@@ -74,15 +64,10 @@ class CompiledWatch(call_events.Listener):
     def run(self, evaluate: Callable[[], Any]) -> Any:
         self.ignored, self.was_late, self.wants_rehearsal = dict(self._rehearsed), False, False
         self._journal.is_beside_compiled_code = True
-        calls = CallWatch(self._seen, is_inside_op_watch=False)
         try:
-            set_function_modes([*function_modes(), calls])
             with self:
-                return evaluate()
+                return self._handover.run(evaluate)
         finally:
-            # Ctrl-C may have left it aside, and `with` would then take off another mode.
-            set_function_modes([mode for mode in function_modes() if mode is not calls])
-            self._set_aside = None
             self._journal.is_beside_compiled_code = False
             uncopied, self._uncopied, self.ignored = self._uncopied, [], {}
             for tensor, mark, learn in uncopied:
@@ -92,34 +77,23 @@ class CompiledWatch(call_events.Listener):
                         learn()
 
     @never_compiled
-    def enter_compiled(self, frame: FrameType) -> None:
-        if self._set_aside is None:
-            self._set_aside = frame, _set_call_watches_aside()
-
-    @never_compiled
-    def leave_compiled(self, frame: FrameType) -> None:
-        if self._set_aside is not None and self._set_aside[0] is frame:
-            _put_back(self._set_aside[1])
-            self._set_aside = None
-
-    @never_compiled
     def use(self, thing: Any) -> None:
         if is_compiler_at_work():
             return
         # A module that is being built is the evaluation's own, and a graph is the compiler's.
         is_built = isinstance(thing, nn.Module) and "_modules" in vars(thing)
         if is_built and not isinstance(thing, torch.fx.GraphModule):
-            watches = _set_call_watches_aside()
-            try:
+            with self._handover.paused():
                 self._admit(thing, copies_parameters=False)
-            finally:
-                _put_back(watches)
         self.ignored[id(thing)] = thing
 
     @never_compiled
     def run_compiled(self, frame: FrameType) -> None:
-        if is_compiler_at_work():
-            return
+        if not is_compiler_at_work():
+            with self._handover.paused():
+                self._copy_what_it_reaches(frame)
+
+    def _copy_what_it_reaches(self, frame: FrameType) -> None:
         reach = self._reaches.get(frame.f_code) or self._explore(frame)
         for path in reach.modules:
             module = follow(path, frame)
@@ -161,16 +135,3 @@ class CompiledWatch(call_events.Listener):
             for part, _ in parts_with_memory(tensor):
                 if not part.is_inference():
                     self._uncopied.append((part, _mark(part), learn))
-
-
-def _set_call_watches_aside() -> _Places:
-    modes = function_modes()
-    set_function_modes([mode for mode in modes if not isinstance(mode, CallWatch)])
-    return [(at, mode) for at, mode in enumerate(modes) if isinstance(mode, CallWatch)]
-
-
-def _put_back(watches: _Places) -> None:
-    modes = function_modes()
-    for at, watch in watches:
-        modes.insert(at, watch)
-    set_function_modes(modes)

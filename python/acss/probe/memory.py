@@ -99,16 +99,44 @@ class _Batch:
                         self._sizes = []
 
 
+class _Copies:
+    """Values of spans, each dropped with its storage: most gradients that hooks edit are brief."""
+
+    def __init__(self, entries: Iterable[tuple[Span, Tensor]] = ()) -> None:
+        self._by_storage = weakref.WeakKeyDictionary[
+            UntypedStorage, list[tuple[int, int | None, Tensor]]
+        ]()
+        self._borrowed: list[UntypedStorage] = []  # whose memory, such as NumPy's, outlives them
+        for span, values in entries:
+            self.add(span, values)
+
+    def add(self, span: Span, values: Tensor) -> None:
+        self._by_storage.setdefault(span.storage, []).append((span.begin, span.end, values))
+        if not span.storage.resizable():
+            self._borrowed.append(span.storage)
+
+    def has_all_of(self, storage: UntypedStorage) -> bool:
+        """Nothing is added after a copy of the whole."""
+        return storage in self._by_storage and self._by_storage[storage][-1][1] is None
+
+    def latest_first(self) -> list[tuple[Span, Tensor]]:
+        """Spans can overlap. Written back in this order, the earliest has the last word."""
+        return [
+            (Span(storage, begin, end), values)
+            for storage, copies in list(self._by_storage.items())
+            for begin, end, values in copies
+        ][::-1]
+
+
 class MemoryLog:
     def __init__(self) -> None:
         self._batch = _Batch([])
         self._learned: list[tuple[weakref.ref[UntypedStorage], int, int | None]] = []
         self._is_batch_current = True
         self._covered_by_batch: frozenset[int] = frozenset()
-        self._covered: set[int] = set()
         self._fresh: set[int] = set()
-        self._before: list[tuple[Span, Tensor]] = []  # of what is outside the batch
-        self._after: list[tuple[Span, Tensor]] | None = None  # None outside a replay
+        self._before = _Copies()  # of what is outside the batch
+        self._after: _Copies | None = None  # None outside a replay
         self._apart: list[Span] = []
 
     def begin(self, is_parameters: Callable[[UntypedStorage], bool]) -> None:
@@ -131,12 +159,12 @@ class MemoryLog:
             self.note(span)
 
     def close(self) -> None:
-        self._before, self._after, self._covered, self._fresh = [], None, set(), set()
+        self._before, self._after, self._fresh = _Copies(), None, set()
 
     @property
     def noted(self) -> list[Span]:
         """What this step's evaluations wrote, apart from the batch."""
-        return [span for span, _ in self._before]
+        return [span for span, _ in self._before.latest_first()]
 
     def learn(self, spans: Iterable[Span]) -> bool:
         """Makes later steps copy these in advance. Returns whether any is new."""
@@ -159,7 +187,7 @@ class MemoryLog:
         return storage.data_ptr() in self._fresh
 
     def covers(self, storage: UntypedStorage) -> bool:
-        return id(storage) in self._covered_by_batch or id(storage) in self._covered
+        return id(storage) in self._covered_by_batch or self._before.has_all_of(storage)
 
     def has_copy(self, span: Span) -> bool:
         """Whether it is fresh or noted, so that it needs no other copy."""
@@ -169,28 +197,23 @@ class MemoryLog:
         """Call before the span is written."""
         if self.covers(span.storage):
             return
-        entry = span, span.view().clone()
-        self._before.append(entry)
+        self._before.add(span, values := span.view().clone())
         if self._after is not None:
-            self._after.append(entry)
-        if span.end is None:
-            self._covered.add(id(span.storage))
+            self._after.add(span, values)
 
     def rewind(self, stays: Callable[[Span], bool]) -> None:
-        """Notes the values now, and goes back to the first. A span that `stays` does not go back.
-
-        Spans can overlap, so the latest note is written first, and the earliest has the last word.
-        """
+        """Notes the values now, and goes back to the first. A span that `stays` is left out."""
         self._fresh = set()
         self._batch.copy(_LIVE, _AFTER)
-        self._after = [(span, span.view().clone()) for span, _ in self._before]
-        for span, values in reversed(self._before):
+        before = self._before.latest_first()
+        self._after = _Copies((span, span.view().clone()) for span, _ in before)
+        for span, values in before:
             if not stays(span):
                 span.write(values)
         self._batch.copy(_BEFORE, _LIVE)
 
     def redo(self) -> None:
-        after, self._after, self._fresh = self._after or [], None, set()
-        for span, values in reversed(after):
+        after, self._after, self._fresh = self._after, None, set()
+        for span, values in after.latest_first() if after else ():
             span.write(values)
         self._batch.copy(_AFTER, _LIVE)

@@ -17,10 +17,11 @@ from acss import refusals
 from acss.distributed import has_peers
 from acss.parameters import Parameters
 from acss.probe import module_watch
+from acss.probe.call_watch import CallWatch
 from acss.probe.compiled_watch import CompiledWatch
 from acss.probe.eager import without_compilation
 from acss.probe.journal import Journal
-from acss.probe.op_watch import CallWatch, Observations, OpWatch
+from acss.probe.op_watch import Observations, OpWatch
 from acss.probe.randomness import Randomness
 from acss.probe.rounding import Rounding
 from acss.probe.schedule import RehearsalSchedule, TrainingFlags

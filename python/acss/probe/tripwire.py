@@ -4,9 +4,9 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from acss.probe.call_watch import leaves_behind
 from acss.probe.journal import Journal, own_tensors, parts_with_memory
 from acss.probe.objects import Attributes
-from acss.probe.op_watch import leaves_behind
 from acss_kernels.native import extension
 from acss_kernels.torch_private import VERSION, compilation_count
 
