@@ -89,19 +89,18 @@ class CompiledWatch(call_events.Listener):
 
     @never_compiled
     def run_compiled(self, frame: FrameType) -> None:
-        if not is_compiler_at_work():
-            with self._handover.paused():
-                self._copy_what_it_reaches(frame)
-
-    def _copy_what_it_reaches(self, frame: FrameType) -> None:
+        if is_compiler_at_work():
+            return
         reach = self._reaches.get(frame.f_code) or self._explore(frame)
         for path in reach.modules:
             module = follow(path, frame)
             if isinstance(module, nn.Module) and id(module) not in self._rehearsed:
-                self._admit(module, reach.writes_parameters)
+                with self._handover.paused():
+                    self._admit(module, reach.writes_parameters)
         for path in reach.written:
             if isinstance(tensor := follow(path, frame), Tensor) and tensor.grad_fn is None:
-                self._journal.note_any_change(tensor)
+                with self._handover.paused():
+                    self._journal.note_any_change(tensor)
 
     def _explore(self, frame: FrameType) -> _Reach:
         reach = self._reaches[frame.f_code] = _Reach()
