@@ -28,9 +28,8 @@ VERSION = "_version"
 BACKWARD_CODE = torch.autograd.graph._engine_run_backward.__code__
 
 
-def is_in_backward() -> bool:
-    """Whether this thread is running a backward pass, wherever that was started."""
-    return torch._C._current_graph_task_id() != -1
+# Of the innermost one that this thread is running, wherever that was started, or else -1.
+backward_pass_id = torch._C._current_graph_task_id
 
 
 def is_operator(function: object) -> bool:

@@ -220,3 +220,36 @@ def test_an_array_that_is_written_through_a_passing_tensor():
     for _ in range(5):
         optimizer.step(partial(run, batch(0)))
     assert total == 5
+
+
+def test_steps_that_are_themselves_taken_in_a_backward_pass():
+    """As the inner solver of an implicit layer takes them."""
+
+    def evaluate(world, step):
+        return descend(world.net(batch(step)) * world.leaf.exp())
+
+    def solve(_):
+        world = world_with(leaf=torch.zeros((), dtype=torch.float64, requires_grad=True))
+        with torch.enable_grad():
+            assert_steps_match(world, evaluate)
+
+    Calling.apply(torch.ones((), requires_grad=True), solve).backward()
+
+
+@pytest.mark.parametrize("compiles", [False, True])
+def test_another_optimizer_that_starts_to_step_in_a_hook(compiles):
+    def build(world, compile):
+        net = compile(world.net) if compiles else world.net
+
+        def step(param):
+            if world.is_on:
+                torch.optim.SGD([param], 0.1).step()
+            param.grad = None
+
+        def run(x):
+            with world.bank.requires_grad_().register_post_accumulate_grad_hook(step):
+                return descend(net(x) + world.bank.mean(0))
+
+        return run
+
+    assert_late_effect_matches(build)

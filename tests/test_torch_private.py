@@ -104,11 +104,13 @@ def test_a_mode_can_be_taken_from_under_another():
 def test_a_backward_pass_can_be_told_and_starts_in_the_known_code():
     found, x = [], torch.ones((), requires_grad=True)
     x.register_hook(
-        lambda _: found.append((torch_private.is_in_backward(), sys._getframe(1).f_code))
+        lambda _: found.append((torch_private.backward_pass_id(), sys._getframe(1).f_code))
     )
     x.exp().backward()
     torch.autograd.grad(x.exp(), x)
-    assert found == [(True, torch_private.BACKWARD_CODE)] * 2 and not torch_private.is_in_backward()
+    (first, code), (second, other_code) = found
+    assert second > first > torch_private.backward_pass_id() == -1
+    assert code is other_code is torch_private.BACKWARD_CODE
 
 
 def test_who_disabled_the_compiler():

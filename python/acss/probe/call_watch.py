@@ -19,7 +19,6 @@ from acss_kernels.layout import HALF_DTYPES
 from acss_kernels.torch_private import (
     compiled_call_count,
     is_compiler_at_work,
-    is_in_backward,
     is_operator,
 )
 
@@ -102,7 +101,7 @@ class CallWatch(TorchFunctionMode):
         if kind is _Call.RUNS_BACKWARD:
             return self._run_backward(function, args, kwargs)
         seen, journal = self._seen, self._seen.journal
-        if not is_in_backward():
+        if not seen.in_backward:
             seen.note_leaves(args, kwargs)
         elif is_compiler_at_work() or (journal.has_wrapper and not is_called_by_user()):
             return function(*args, **kwargs)
@@ -141,7 +140,7 @@ class CallWatch(TorchFunctionMode):
 
     def _run_backward(self, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         seen = self._seen
-        if self._is_inside_op_watch and not is_in_backward():
+        if self._is_inside_op_watch and not seen.in_backward:
             for leaf in leaves_behind(tensors_in(args[:1])):
                 seen.journal.note_leaf(leaf)
         seen.ran_backward = True

@@ -26,7 +26,11 @@ from acss.probe.randomness import Randomness
 from acss.probe.rounding import Rounding
 from acss.probe.schedule import RehearsalSchedule, TrainingFlags
 from acss.probe.tripwire import Tripwire
-from acss_kernels.torch_private import compiled_call_count, compiled_function_count
+from acss_kernels.torch_private import (
+    backward_pass_id,
+    compiled_call_count,
+    compiled_function_count,
+)
 
 Closure = Callable[[], Any]
 _thread = threading.local()
@@ -69,7 +73,7 @@ class Observer:
         self.rehearses, self.owes_eager_rehearsal = schedule.is_due, schedule.is_due and may_compile
         self.has_rehearsed = self.was_late = False
         self._was_rehearsed_eagerly = False
-        self.seen.rounding.in_this_step = None
+        self.seen.rounding.in_this_step, self.seen.enclosing_pass = None, backward_pass_id()
         if self.rehearses:
             self._only_hands_over = self.seen.ran_an_op = False
             devices = {param.device for param in parameters.tensors}

@@ -18,7 +18,7 @@ from acss.probe.memory import storage_of
 from acss.probe.randomness import Randomness, other_threads_clocks
 from acss.probe.rounding import Rounding
 from acss_kernels.native import extension
-from acss_kernels.torch_private import TorchDispatchMode, is_in_backward, written_arguments
+from acss_kernels.torch_private import TorchDispatchMode, backward_pass_id, written_arguments
 
 
 class Observations:
@@ -29,6 +29,11 @@ class Observations:
         self.ran_backward = self.ran_an_op = False
         self.backward_norms: list[Tensor] | None = None  # of its results, when they are wanted
         self.collectives: set[str] = set()  # the names of the ops that talked to other ranks
+        self.enclosing_pass = -1  # a step can be taken inside a backward pass
+
+    @property
+    def in_backward(self) -> bool:
+        return backward_pass_id() != self.enclosing_pass
 
     def note_leaves(self, args: Any, kwargs: dict[str, Any]) -> None:
         """Not for a backward pass, where gradient checkpointing makes leaves of activations."""
@@ -102,7 +107,7 @@ class WriteWatch(TorchDispatchMode):
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         seen, about, kwargs = self._seen, _describe(op), kwargs or {}
-        if not (in_backward := is_in_backward()):
+        if not (in_backward := seen.in_backward):
             seen.note_leaves(args, kwargs)
         if about.written:
             self._note_writes(op, about, args, kwargs, in_backward and not is_called_by_user())
@@ -144,7 +149,7 @@ class OpWatch(WriteWatch):
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         seen, about, kwargs = self._seen, _describe(op), kwargs or {}
-        seen.ran_an_op, in_backward = True, is_in_backward()
+        seen.ran_an_op, in_backward = True, seen.in_backward
         if about.written:
             # What DDP and FSDP2 write in the backward pass is their own, and the size of the model.
             is_wrappers = in_backward and seen.journal.has_wrapper and not is_called_by_user()
@@ -190,10 +195,10 @@ class OpWatch(WriteWatch):
         before = cpu.get_state()
         if self._last_random_state is not None and not cpu.same(before, self._last_random_state):
             # It moved between two of the closure's draws. Seeding does that too.
-            cpu.is_shared |= not is_in_backward() and other_threads_clocks() != self._clocks
+            cpu.is_shared |= not self._seen.in_backward and other_threads_clocks() != self._clocks
         self._clocks = other_threads_clocks()
         result = op(*args, **kwargs)
         after = cpu.note_draw(before)
         # Gradient checkpointing sets the state before it draws again, and resets it afterwards.
-        self._last_random_state = None if is_in_backward() else after
+        self._last_random_state = None if self._seen.in_backward else after
         return result
