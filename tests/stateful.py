@@ -283,3 +283,23 @@ def assert_steps_match(world, evaluate, steps=6, between=None, wrap=None, restor
         for param, right in zip(trained(world), trained(twin), strict=True):
             right.data.copy_(param)
         np.testing.assert_equal(random_states(), after)
+
+
+def aot_compile(function):
+    return torch.compile(function, backend="aot_eager")
+
+
+def assert_unrehearsed_steps_match(world, build, between, device="cpu"):
+    """Steps 2 to 8 are due no rehearsal. `build(world, compile)` gives a function that runs both
+    passes on a batch, and the oracle's `compile` does nothing."""
+    x = batch(0).to(device)
+
+    def evaluate(world, step):
+        return build(world, lambda function: function)(x)
+
+    def wrap(world):
+        torch.compiler.reset()
+        run = build(world, aot_compile)
+        return lambda step: run(x)
+
+    assert_steps_match(world, evaluate, 8, between, wrap)

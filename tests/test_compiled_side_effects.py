@@ -19,7 +19,9 @@ from stateful import (
     LOOSE_EFFECTS,
     PARTS,
     WIDTH,
+    aot_compile,
     assert_steps_match,
+    assert_unrehearsed_steps_match,
     batch,
     descend,
     forward,
@@ -124,23 +126,14 @@ def test_compiled_code_that_cannot_run_eagerly_asks_for_names():
     assert_steps_match(world, evaluate, wrap=wrap, restore=lambda world: [world.part])
 
 
-def aot_compile(function):
-    return torch.compile(function, backend="aot_eager")
-
-
 def assert_compiled_steps_match(world, build, between=None):
-    """`build(world, compile)` gives a function of the batch. Steps 2 to 8 are due no rehearsal."""
-    x = batch(0)
+    """`build(world, compile)` gives the forward pass, as a function of the batch."""
 
-    def evaluate(world, step):
-        return descend(build(world, lambda function: function)(x))
+    def with_backward(world, compile):
+        function = build(world, compile)
+        return lambda x: descend(function(x))
 
-    def wrap(world):
-        torch.compiler.reset()
-        function = build(world, aot_compile)
-        return lambda step: descend(function(x))
-
-    assert_steps_match(world, evaluate, 8, between, wrap)
+    assert_unrehearsed_steps_match(world, with_backward, between)
 
 
 def take_turns(world, step):

@@ -14,7 +14,16 @@ from torch.utils.checkpoint import checkpoint
 
 import acss
 from acss_kernels.torch_private import active_modes
-from stateful import LOOSE_EFFECTS, WIDTH, assert_steps_match, batch, descend, world_with
+from stateful import (
+    LOOSE_EFFECTS,
+    WIDTH,
+    aot_compile,
+    assert_steps_match,
+    assert_unrehearsed_steps_match,
+    batch,
+    descend,
+    world_with,
+)
 
 # Each place takes the network, an effect that is a function of a tensor, and `torch.compile` or
 # a stand-in for it. It gives a function that runs both passes on a batch.
@@ -97,18 +106,10 @@ def assert_late_effect_matches(build, device="cpu"):
         if step == 6:
             world.bank, world.spare = world.spare, world.bank
 
-    def wrap(world):
-        torch.compiler.reset()
-        run = build(world, partial(torch.compile, backend="aot_eager"))
-        return lambda step: run(batch(0).to(device))
-
-    def evaluate(world, step):
-        return build(world, lambda function: function)(batch(0).to(device))
-
     bank, spare = (torch.randn(2, WIDTH).to(device, torch.float64) for _ in range(2))
     world = world_with(bank=bank, spare=spare, generator=torch.Generator(device))
     world.net.to(device)
-    assert_steps_match(world, evaluate, 8, between, wrap)
+    assert_unrehearsed_steps_match(world, build, between, device)
 
 
 def build_in(place, effect, world, compile):
@@ -167,7 +168,7 @@ def test_no_watch_stays_on_after_a_hook_raises(compiles):
     torch.compiler.reset()
     net = nn.Linear(WIDTH, WIDTH).double()
     optimizer = acss.SGD(net.parameters(), 0.01)
-    run = custom_backward(torch.compile(net, backend="aot_eager") if compiles else net, fail, None)
+    run = custom_backward(aot_compile(net) if compiles else net, fail, None)
     with torch.device("cpu"):
         modes = active_modes()
         with pytest.raises(KeyError):

@@ -114,7 +114,7 @@ def test_a_backward_pass_can_be_told_and_starts_in_the_known_code():
 
 
 def test_who_disabled_the_compiler():
-    def disablers(x=None):
+    def disablers():
         frames = (each.frame for each in inspect.stack(0))
         code = torch_private.disabled_function_code()
         return [torch_private.who_disabled(frame) for frame in frames if frame.f_code is code]
