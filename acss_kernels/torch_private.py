@@ -4,6 +4,7 @@ tests/test_torch_private.py checks them, and tests/test_distributed.py those tha
 """
 
 import sys
+from collections.abc import Callable
 from types import CodeType, FrameType
 from typing import Any, Literal
 
@@ -41,6 +42,22 @@ def written_arguments(op: Any) -> list[tuple[int, str, bool]]:
     """The position and name of each of an op's arguments, and whether its schema writes it."""
     arguments = op._schema.arguments if hasattr(op, "_schema") else []
     return [(at, argument.name, argument.is_write) for at, argument in enumerate(arguments)]
+
+
+def call_before_data_assignments(listener: Callable[[Tensor], None]) -> torch.library.Library:
+    """`tensor.data = ...` reaches no dispatch mode. But it first runs an op that compares the two
+    tensors' types, and a kernel for that op can listen. This one is reached only under a dispatch
+    mode or for a tensor subclass, and stays registered for as long as the result lives."""
+    op, key = "aten::_has_compatible_shallow_copy_type", "PythonTLSSnapshot"
+    original, library = torch.library.get_kernel(op, key), torch.library.Library("aten", "IMPL")
+
+    @never_compiled
+    def kernel(keys: torch.DispatchKeySet, tensor: Tensor, values: Tensor) -> Any:
+        listener(tensor)
+        return original.call_boxed(keys, tensor, values)
+
+    library.impl(op, kernel, key, with_keyset=True)
+    return library
 
 
 def stored_values(sparse: Tensor) -> Tensor:

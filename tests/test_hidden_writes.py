@@ -140,7 +140,8 @@ def test_a_write_on_autograds_own_thread():
     subprocess.run([sys.executable, Path(__file__).with_name("device_thread.py")], check=True)
 
 
-def test_a_function_that_the_compiler_skips():
+@pytest.mark.parametrize("change", ["in place", "data", "setattr", "unread", "inference mode"])
+def test_a_function_that_the_compiler_skips(change):
     """It does so for a graph break in a loop, and still compiles the functions that it calls."""
 
     def build(world, compile):
@@ -148,9 +149,20 @@ def test_a_function_that_the_compiler_skips():
             for _ in range(2):
                 x = world.net(x)
                 torch._dynamo.graph_break()
-                if world.is_on:
-                    x = x + world.bank.mean() + torch.rand((), generator=world.generator)
+                if not world.is_on:
+                    continue
+                if change == "unread":
+                    world.bank.data = x.detach()[:2].clone()
+                    continue
+                x = x + world.bank.mean() + torch.rand((), generator=world.generator)
+                if change == "in place":
                     world.bank[1:] += x.detach().mean()
+                elif change == "data":
+                    world.bank.data = world.bank + x.detach().mean()
+                else:
+                    values = world.bank + x.detach().mean()
+                    with torch.inference_mode(change == "inference mode"):
+                        setattr(world.bank, "data", values)  # noqa: B010
             return x
 
         compiled = compile(function)

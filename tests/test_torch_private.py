@@ -47,6 +47,33 @@ def test_a_dispatch_mode_sees_what_ops_write():
     assert written == ["self", "out"] and torch_private.is_operator(torch.ops.aten.add_)
 
 
+def test_data_assignments_are_heard_first_and_work_as_before():
+    """In a process of its own, since the op takes only one listener."""
+    code = """if True:
+        import pytest, torch
+        from torch._subclasses import FakeTensorMode
+        from torch.testing._internal.two_tensor import TwoTensor
+        from torch.utils.flop_counter import FlopCounterMode
+        from acss_kernels.torch_private import call_before_data_assignments
+
+        sizes, x = [], torch.ones(1)
+        library = call_before_data_assignments(lambda tensor: sizes.append(len(tensor)))
+        x.data = torch.ones(2)
+        with FlopCounterMode(display=False):
+            x.data = torch.ones(3)
+            with pytest.raises(RuntimeError, match="incompatible tensor type"):
+                x.data = torch.ones(1).to_sparse()
+        assert sizes == [2, 3] and len(x) == 3
+        with FakeTensorMode():
+            (fake := torch.ones(1)).data = torch.ones(5)
+        assert len(fake) == 5
+        pair = TwoTensor(x, x)
+        pair.data = TwoTensor(torch.ones(4), torch.ones(4))
+        assert len(pair) == 4
+    """
+    subprocess.run([sys.executable, "-c", code], check=True)
+
+
 def test_an_uncoalesced_gradients_values():
     table = nn.Embedding(3, 1, sparse=True)
     table(torch.tensor([1, 1])).sum().backward()

@@ -5,15 +5,27 @@ function a `WriteWatch` takes over, for the parts that were left uncompiled. The
 run with neither: see compiled_watch.py.
 """
 
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import cache
 from types import FrameType
 from typing import Any, NamedTuple
+
+from torch import Tensor
 
 from acss.probe import call_events
 from acss.probe.call_watch import CallWatch
 from acss.probe.op_watch import Observations, WriteWatch
-from acss_kernels.torch_private import active_modes, never_compiled, set_active_modes, who_disabled
+from acss_kernels.torch_private import (
+    active_modes,
+    call_before_data_assignments,
+    never_compiled,
+    set_active_modes,
+    who_disabled,
+)
+
+_registering = threading.Lock()  # torch refuses a second kernel for the same op
 
 
 class _Place(NamedTuple):
@@ -23,12 +35,26 @@ class _Place(NamedTuple):
     watch: CallWatch | WriteWatch
 
 
+@cache
+def _report_data_assignments() -> object:
+    """A `CallWatch` sees `tensor.data = ...` by itself, but a `WriteWatch` has to be told."""
+
+    def report(tensor: Tensor) -> None:
+        for mode in active_modes():
+            if type(mode) is WriteWatch:
+                mode.note_data_assignment(tensor)
+
+    return call_before_data_assignments(report)
+
+
 class Handover:
     """It acts on whichever thread has one of its watches on, since autograd carries them along."""
 
     def __init__(self, seen: Observations) -> None:
         self._calls, self._writes = CallWatch(seen, has_handover=True), WriteWatch(seen)
         self._before: dict[FrameType, _Place] = {}  # what each running function will go back to
+        with _registering:
+            _report_data_assignments()
 
     def run(self, evaluate: Callable[[], Any]) -> Any:
         try:

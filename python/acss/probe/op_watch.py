@@ -117,6 +117,10 @@ class WriteWatch(TorchDispatchMode):
         seen.note_results(tensors_in(result), args, kwargs)
         return result
 
+    def note_data_assignment(self, tensor: Tensor) -> None:
+        if not self._seen.in_backward or is_called_by_user():
+            self._seen.journal.note_rebinding(tensor)
+
     def _note_writes(
         self, op: Any, about: _Op, args: Any, kwargs: dict[str, Any], only_modules: bool
     ) -> None:
